@@ -1,0 +1,3 @@
+from isologit.cli.main import main
+
+main()

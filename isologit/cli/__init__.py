@@ -1,0 +1,1 @@
+"""The command line: thin click wrappers on the public functions."""

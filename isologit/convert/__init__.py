@@ -1,0 +1,1 @@
+"""Name-mapping tables and config translation between checkpoint layouts."""

@@ -1,0 +1,1 @@
+"""Checkpoints from training code: reading them, and writing them back."""

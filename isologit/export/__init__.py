@@ -1,0 +1,1 @@
+"""Capture of the reference modules, lowering to ONNX, and quantisation."""

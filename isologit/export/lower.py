@@ -1,0 +1,171 @@
+"""Stage 2b: turn fused operations into ONNX nodes, and save the graph."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from isologit.errors import InputError
+from isologit.export.attention import BATCH, LENGTH, FusedAttention, StandardAttention
+from isologit.export.builder import MICROSOFT, Builder
+from isologit.export.capture import POSITIONS, TOKENS, WEIGHT, Op
+from isologit.export.data_file import DataFile
+from isologit.export.names import PACKED, SCALES
+from isologit.export.quantise.blocks import QuantisedMatrix
+from isologit.export.target import Target
+from isologit.formats.dtypes import FP32
+from isologit.formats.lazy import LazyTensor, Tensors, concatenate, filled
+from isologit.formats.onnx_file import ROPE_TABLES
+from isologit.models.config import Config
+from isologit.models.rope import Rope
+
+_UNARY = {"relu": "Relu", "tanh": "Tanh", "sigmoid": "Sigmoid", "neg": "Neg"}
+_BINARY = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div"}
+
+
+def rope_tables(rope: Rope, positions: int) -> Tensors:
+    def table(which: int) -> LazyTensor:
+        return LazyTensor((positions, rope.head_dim // 2), FP32, lambda a, b: rope(torch.arange(a, b))[which].numpy())
+
+    return {name: table(which) for which, name in enumerate(ROPE_TABLES)}
+
+
+def write_graph(
+    path: Path,
+    ops: list[Op],
+    config: Config,
+    target: Target,
+    data: DataFile,
+    tensors: Tensors,
+    quantised: Mapping[str, QuantisedMatrix],
+) -> bool:
+    """Save the graph, add to `data` whatever it lacks, and say whether attention is the fused operator."""
+    specs = [op.settings["spec"] for op in ops if op.kind == "attention"]
+    fused = target.fuses_attention(config.head_size, any(spec.rope for spec in specs))
+    lowering = _Lowering(Builder(path.parent), config, target, data, tensors, quantised, fused)
+    builder, attention = lowering.op, lowering.attention
+    values = {TOKENS: attention.tokens, POSITIONS: attention.positions}
+    for index, op in enumerate(ops):
+        builder.module = op.module
+        is_product = op.kind in ("linear", "embedding")  # these take their matrix by name
+        inputs = [
+            values[name] if name in values else lowering.weight(name)
+            for n, name in enumerate(op.inputs)
+            if name and not (is_product and n == (op.kind == "linear"))
+        ]
+        values |= zip(op.outputs, lowering.lower(op, inputs), strict=True)
+        if op.kind == "attention" and len(attention.present) == len(specs):
+            builder.module = ""  # from here on each token stands alone, so those without logits can go
+            needed = dict.fromkeys(name for later in ops[index + 1 :] for name in later.inputs if name in values)
+            values = {name: attention.select(values[name]) for name in needed}
+    builder.module = ""
+    length = LENGTH if target.logits == "all" else 1
+    builder.output(builder.cast(values[ops[-1].outputs[0]], FP32), "logits", [BATCH, length, config.vocab_size])
+    attention.declare_present()
+    builder.save(path)
+    return fused
+
+
+class _Lowering:
+    def __init__(
+        self,
+        op: Builder,
+        config: Config,
+        target: Target,
+        data: DataFile,
+        tensors: Tensors,
+        quantised: Mapping[str, QuantisedMatrix],
+        fused: bool,
+    ) -> None:
+        self.op, self.config, self.target = op, config, target
+        self.data, self.tensors, self.quantised = data, tensors, quantised
+        self.attention = (FusedAttention if fused else StandardAttention)(op, config, target)
+        self.rope: Rope | None = None
+
+    def weight(self, reference: str) -> ir.Value:
+        name = reference.removeprefix(WEIGHT)
+        return self.op.weight(name, self.data.stacked(name, self.tensors))
+
+    def lower(self, source: Op, inputs: list[ir.Value]) -> list[ir.Value]:
+        op, settings, runtime = self.op, source.settings, self.target.runtime_operators
+        match source.kind, inputs:
+            case "linear", [x, *bias]:
+                product = self.product(x, source.inputs[1].removeprefix(WEIGHT))
+                return [op("Add", product, *bias) if bias else product]
+            case "embedding", [ids]:
+                return [self.look_up(ids, source.inputs[0].removeprefix(WEIGHT))]
+            case "split", [x]:
+                return op.several("Split", x, settings["sizes"], count=len(source.outputs), axis=-1)
+            case "attention", qkv:
+                return [self.attention.attend(qkv, settings["spec"], self.tables(settings["spec"].rope))]
+            case "rms_norm", [x, scale]:
+                return [op("RMSNormalization", x, scale, epsilon=settings["eps"])]
+            case "layer_norm", [x, scale, shift]:
+                return [op("LayerNormalization", x, scale, shift, epsilon=settings["eps"])]
+            case "skip_rms_norm" | "skip_layer_norm", _:
+                name = "SkipLayerNormalization" if "layer" in source.kind else "SkipSimplifiedLayerNormalization"
+                results = op.several(f"{MICROSOFT}.{name}", *inputs, count=3 * len(source.outputs) - 2, epsilon=settings["eps"])
+                for statistic in results[1:3]:
+                    statistic.name = ""
+                return results[::3]
+            case "silu", [x]:
+                return [op(f"{MICROSOFT}.QuickGelu", x, alpha=1.0) if runtime else op("Mul", x, op("Sigmoid", x))]
+            case "gelu", [x, *bias] if runtime and (bias or settings["approximate"] == "tanh"):
+                return [op(f"{MICROSOFT}.{'FastGelu' if settings['approximate'] == 'tanh' else 'BiasGelu'}", x, *bias)]
+            case "gelu", [x]:
+                return [op("Gelu", x, approximate=settings["approximate"])]
+            case "unflatten", [x] if settings["dim"] in (-1, 2) and settings["rank"] == 4:
+                return [op("Reshape", x, [0, 0, *settings["sizes"]])]
+            case "flatten", [x] if settings["rank"] == 3 and settings["end_dim"] in (-1, 3):
+                return [op("Reshape", x, [0, 0, -1])]
+            case kind, [x] if kind in _UNARY:
+                return [op(_UNARY[kind], x)]
+            case kind, [x, *other] if kind in _BINARY and settings.get("alpha", 1) == 1 and "rounding_mode" not in settings:
+                return [op(_BINARY[kind], x, *other or [op.constant(settings["other"], self.target.dtype)])]
+        raise InputError(f"{source.module or 'The model'} uses {source.kind}, which has no ONNX lowering. Add one, or avoid it.")
+
+    def tables(self, rope: Rope | None) -> list[ir.Value]:
+        if rope is None:
+            return []
+        if self.rope not in (None, rope):
+            raise InputError("The layers use different RoPE tables, and an export holds one. Give them all the same.")
+        self.rope = rope
+        tables = rope_tables(rope, self.config.context_length)
+        return [self.op.weight(name, self.data.add(name, t.cast(self.target.dtype))) for name, t in tables.items()]
+
+    def product(self, x: ir.Value, name: str) -> ir.Value:
+        """Matrices stay (out, in), so a tied one is shared as it is and none is transposed on the way."""
+        op = self.op
+        if matrix := self.quantised.get(name):
+            packed, scales, rows = self.quantised_inputs(name, matrix)
+            exactness = 4 if self.target.name == "cpu" else 0  # 4 rounds activations to int8: four times as fast
+            shape = {"K": matrix.shape[1], "N": rows, "bits": matrix.bits, "block_size": matrix.block}
+            out = op(f"{MICROSOFT}.MatMulNBits", x, packed, scales, accuracy_level=exactness, **shape)
+            return out if rows == matrix.shape[0] else op("Slice", out, [0], [matrix.shape[0]], [-1])
+        if self.target.runtime_operators:
+            return op(f"{MICROSOFT}.FusedMatMul", x, self.weight(name), transB=1)
+        return op("MatMul", x, op("Transpose", self.weight(name), perm=[1, 0]))
+
+    def look_up(self, ids: ir.Value, name: str) -> ir.Value:
+        op = self.op
+        if not (matrix := self.quantised.get(name)):
+            return op("Gather", self.weight(name), ids)
+        packed, scales, rows = self.quantised_inputs(name, matrix)
+        blocks = matrix.scales.shape[1]
+        # CUDA's kernel is silently wrong without explicit zero points, or with part of a block.
+        midpoints = op.constant([0x88 if matrix.bits == 4 else 0x80], np.dtype(np.uint8))
+        zero_points = op("Expand", midpoints, [rows, -(-blocks * matrix.bits // 8)])
+        layout = {"bits": matrix.bits, "block_size": matrix.block, "gather_axis": 0, "quantize_axis": 1}
+        flat = op("Reshape", packed, [rows, -1])
+        out = op(f"{MICROSOFT}.GatherBlockQuantized", flat, ids, scales, zero_points, dtype=self.target.dtype, **layout)
+        return out if blocks * matrix.block == matrix.shape[1] else op("Slice", out, [0], [matrix.shape[1]], [-1])
+
+    def quantised_inputs(self, name: str, matrix: QuantisedMatrix) -> tuple[ir.Value, ir.Value, int]:
+        spare = -matrix.shape[0] % 8 if self.target.name == "cuda" else 0  # its fast kernels take rows in eights
+        packed, scales = (
+            self.op.weight(name + suffix, self.data.add(name + suffix, concatenate([t, filled((spare, *t.shape[1:]), t.dtype)])))
+            for suffix, t in ((PACKED, matrix.packed), (SCALES, matrix.scales))
+        )
+        return packed, self.op.cast(scales, self.target.dtype), matrix.shape[0] + spare

@@ -1,0 +1,1 @@
+"""Lazy readers and streaming writers for file formats. Nothing here knows an architecture."""

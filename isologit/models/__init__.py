@@ -1,0 +1,1 @@
+"""The reference torch modules. Nothing here knows a file format."""

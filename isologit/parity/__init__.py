@@ -1,0 +1,1 @@
+"""The upstream reference, the gate, fault localisation and reports."""

@@ -1,0 +1,88 @@
+"""Recognise what a folder holds, and open a runner on it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from isologit.convert.hf import CONFIG, read_hf_config, token_ids
+from isologit.convert.native import manifest_model
+from isologit.convert.source import read_checkpoint
+from isologit.errors import InputError
+from isologit.formats.dtypes import FP32
+from isologit.formats.files import member, read_json
+from isologit.formats.hub import Location
+from isologit.formats.manifest import Manifest, has_manifest, read_manifest
+from isologit.models.config import Config
+from isologit.models.settings import Positions, Vocabulary, Width, coerce
+from isologit.runtime.runner import Runner, check_device
+
+_GRAPH, _GENAI_CONFIG = "model.onnx", "genai_config.json"
+
+
+@dataclass(frozen=True)
+class Artifact:
+    location: Location
+    kind: str  # checkpoint, onnx or program
+    manifest: Manifest | None
+    model_type: str | None
+    vocabulary: int
+    context_length: int
+    head_size: int
+    tokens: dict[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        return self.location.folder
+
+    @property
+    def graph_path(self) -> Path:
+        if self.manifest:
+            return member(self.folder, self.manifest.options.get("graph"))
+        named = self.location.file
+        return member(self.folder, named.name if named and named.suffix == ".onnx" else _GRAPH)
+
+
+def open_artifact(location: Location) -> Artifact:
+    folder = location.folder
+    if has_manifest(folder):
+        manifest = read_manifest(folder)
+        kind = manifest.kind if manifest.kind in ("onnx", "program") else "checkpoint"
+        architecture, config, tokens = manifest_model(manifest, folder)
+        return Artifact(location, kind, manifest, architecture.name, *_sizes(config), tokens)
+    is_onnx = location.file.suffix == ".onnx" if location.file else (folder / _GRAPH).exists()
+    if is_onnx and (folder / _GENAI_CONFIG).exists():
+        match read_json(folder, _GENAI_CONFIG):
+            case {"model": {"vocab_size": rows, "context_length": context, "decoder": {"head_size": head}} as model}:
+                sizes = coerce(rows, Vocabulary, "vocab_size"), coerce(context, Positions, "context_length"), coerce(head, Width, "head_size")
+                return Artifact(location, "onnx", None, str(model.get("type")), *sizes, token_ids(model))
+        raise InputError(f"{folder / _GENAI_CONFIG} lacks vocab_size, context_length or head_size. Export the model again.")
+    if not is_onnx and not (folder / CONFIG).exists():
+        read_checkpoint(location)  # raises, with the next step for this kind of folder
+    architecture, config, tokens = read_hf_config(folder)
+    kind = "onnx" if is_onnx else "checkpoint"
+    return Artifact(location, kind, None, architecture.name, *_sizes(config), tokens)
+
+
+def _sizes(config: Config) -> tuple[int, int, int]:
+    return config.vocab_size, config.context_length, config.head_size
+
+
+def open_runner(artifact: Artifact, device: str, trust: bool = False) -> Runner:
+    check_device(device)
+    if artifact.kind == "onnx":
+        from isologit.formats.onnx_file import read_graph
+        from isologit.runtime.onnx_runner import onnx_runner
+
+        if device == "cpu" and artifact.manifest and artifact.manifest.options.get("activations") == "bf16":
+            raise InputError("ONNX Runtime cannot run bf16 on a CPU. Use --device cuda, or export with --target cpu.")
+        return onnx_runner(artifact.graph_path, read_graph(artifact.graph_path), device, artifact.head_size)
+
+    from isologit.runtime.modules import ModuleRunner, resident_module, torch_device
+
+    place = torch_device(device)
+    if artifact.kind == "program":
+        from isologit.runtime.program_runner import open_program
+
+        return open_program(artifact, place, trust)
+    checkpoint = read_checkpoint(artifact.location)
+    return ModuleRunner(resident_module(checkpoint, FP32 if device == "cpu" else checkpoint.dtype, place), place)

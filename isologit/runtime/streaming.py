@@ -1,0 +1,81 @@
+"""Run any torch model in any precision while holding only a slice of one matrix at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from isologit.formats.dtypes import to_torch
+from isologit.formats.lazy import LazyTensor
+
+_CPU = torch.device("cpu")
+_CHUNK_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """Values are held in `dtype`. Products accumulate in at least fp32, as they do on a GPU."""
+
+    dtype: torch.dtype = torch.float32
+    round_matrix: Callable[[Tensor], Tensor] | None = None  # these two simulate quantisation
+    round_input: Callable[[Tensor], Tensor] | None = None
+
+
+EXACT = Arithmetic()
+
+
+@contextmanager
+def streamed(
+    model: nn.Module, weights: Mapping[str, LazyTensor], arithmetic: Arithmetic = EXACT, device: torch.device = _CPU
+) -> Iterator[None]:
+    """Within the block, `model` reads its parameters from `weights`. Its own are ignored, and may be on meta."""
+    stream = _Stream(arithmetic, device)
+    with ExitStack() as undo:
+        for path, module in model.named_modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                weight = weights[f"{path}.{name}".removeprefix(".")]
+                if name == "weight" and (forward := stream.forward_for(module, weight)):
+                    module.forward = forward
+                    undo.callback(delattr, module, "forward")
+                else:
+                    values = to_torch(weight.whole()).to(device, arithmetic.dtype)
+                    setattr(module, name, nn.Parameter(values, requires_grad=False))
+                    undo.callback(setattr, module, name, parameter)
+        yield
+
+
+class _Stream:
+    def __init__(self, arithmetic: Arithmetic, device: torch.device) -> None:
+        self.arithmetic, self.device = arithmetic, device
+        self.wide = torch.promote_types(arithmetic.dtype, torch.float32)
+
+    def forward_for(self, module: nn.Module, weight: LazyTensor) -> Callable[[Tensor], Tensor] | None:
+        if isinstance(module, nn.Embedding):
+            return partial(self.look_up, weight)
+        if isinstance(module, nn.Linear):
+            return partial(self.multiply, module, lambda: (to_torch(weight.read(*s)) for s in weight.spans(_CHUNK_BYTES)))
+        if type(module).__name__ == "Conv1D":  # transformers' GPT-2 stores (in, out)
+            return partial(self.multiply, module, lambda: iter([to_torch(weight.whole()).T]))
+        return None
+
+    def prepare(self, rows: Tensor) -> Tensor:
+        rows = rows.to(self.device).to(self.arithmetic.dtype).to(self.wide)
+        return self.arithmetic.round_matrix(rows) if self.arithmetic.round_matrix else rows
+
+    def look_up(self, weight: LazyTensor, ids: Tensor) -> Tensor:
+        distinct, where = ids.unique(return_inverse=True)
+        rows = np.concatenate([weight.read(row, row + 1) for row in distinct.tolist()])
+        return self.prepare(to_torch(rows)).to(self.arithmetic.dtype)[where]
+
+    def multiply(self, module: nn.Module, chunks: Callable[[], Iterator[Tensor]], x: Tensor) -> Tensor:
+        x = x.to(self.wide)
+        if self.arithmetic.round_input:
+            x = self.arithmetic.round_input(x)
+        pieces = [F.linear(x, self.prepare(chunk)) for chunk in chunks()]
+        out = pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+        return (out if module.bias is None else out + module.bias).to(self.arithmetic.dtype)
