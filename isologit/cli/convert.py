@@ -65,7 +65,9 @@ def _settings(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> 
 
 @convert.command("import")
 @click.argument("source")
-@click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, callback=_settings, help="A setting that is not stored.")
+@click.option(
+    "--set", "settings", metavar="KEY=VALUE", multiple=True, callback=_settings, help="A setting that is not stored."
+)
 @click.option("--tokenizer", metavar="SOURCE", help="Attach the tokenizer of this Hub id or folder.")
 @click.option("--against", metavar="FILE", help="A safetensors file of input_ids and logits from your training code.")
 @options.writes

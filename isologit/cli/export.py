@@ -20,7 +20,9 @@ def export() -> None:
 @click.option("--target", type=click.Choice(["cpu", "cuda", "portable"]), default="cpu", show_default=True)
 @click.option("--precision", type=click.Choice([*_FLOATS, "int8", "int4"]), help="[default: fp16 for cuda, else fp32]")
 @click.option("--activations", type=click.Choice(_FLOATS[1:]), help="For int8 and int4 on cuda.  [default: fp16]")
-@click.option("--logits", type=click.Choice(["all", "last"]), default="all", show_default=True, help="Which tokens get logits.")
+@click.option(
+    "--logits", type=click.Choice(["all", "last"]), default="all", show_default=True, help="Which tokens get logits."
+)
 @click.option("--layout", type=click.Choice(["standard", "transformers.js"]), default="standard", show_default=True)
 @click.option("--max-kl", type=float, metavar="X", help="Write the smallest export whose KL is within X.")
 @click.option("--calibration", metavar="FILE", help="Calibrate on this text, not on the model's own.")

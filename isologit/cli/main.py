@@ -19,7 +19,10 @@ from isologit.terminal import one_line, printable
 PARITY_FAILED, BAD_INPUT, OUR_FAULT, INTERRUPTED = 1, 2, 3, 130
 
 
-@click.group(commands=[convert, export, verify, generate, inspect, bench], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[convert, export, verify, generate, inspect, bench],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="isologit")
 def isologit() -> None:
     """Convert and export language models, and prove that their logits did not change.

@@ -17,12 +17,16 @@ revision = click.option("--revision", help="A branch, tag or commit of a Hub sou
 adapter = click.option("--adapter", metavar="DIR", help="Merge this PEFT LoRA adapter (a folder or Hub id).")
 dtype = click.option("--dtype", metavar="fp32|fp16|bf16", help="Cast the weights.  [default: as stored]")
 device = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
-trust = click.option("--trust", is_flag=True, help="Run a .pt2 program that was not exported here. It can run any code.")
+trust = click.option(
+    "--trust", is_flag=True, help="Run a .pt2 program that was not exported here. It can run any code."
+)
 
 
 def writes(function: Callable[..., Any]) -> Callable[..., Any]:
     """The last argument and options of every command that writes a model."""
-    function = click.option("--no-verify", "verify", flag_value=False, default=True, help="Skip the parity check.")(function)
+    function = click.option("--no-verify", "verify", flag_value=False, default=True, help="Skip the parity check.")(
+        function
+    )
     function = click.option("--force", is_flag=True, help="Replace an earlier output at OUT.")(function)
     return click.argument("out", required=False)(function)
 

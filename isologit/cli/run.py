@@ -42,7 +42,9 @@ def verify(**given: Any) -> None:
 @click.option("--top-k", type=int, metavar="K")
 @click.option("--top-p", type=float, metavar="P")
 @click.option("--seed", type=int, metavar="N")
-@click.option("--no-speculate", "speculate", flag_value=False, default=True, help="Draft no tokens from the text so far.")
+@click.option(
+    "--no-speculate", "speculate", flag_value=False, default=True, help="Draft no tokens from the text so far."
+)
 @options.device
 @options.trust
 def generate(artifact: str, device: str, trust: bool, **given: Any) -> None:

@@ -61,7 +61,9 @@ def bench(
     if source := _baseline(opened, baseline):
         entrants.insert(0, ("transformers", f"generate ({device})", _transformers_stopwatch(source, device)))
 
-    prompt = np.random.default_rng(0).integers(min(artifact.vocabulary for artifact in opened), size=prompt_tokens).tolist()
+    prompt = (
+        np.random.default_rng(0).integers(min(artifact.vocabulary for artifact in opened), size=prompt_tokens).tolist()
+    )
     samples: list[list[tuple[float, float]]] = [[] for _ in entrants]
     with progress("Timing", (rounds + 1) * len(entrants)) as advance:
         for _ in range(rounds + 1):
@@ -84,7 +86,9 @@ def _stopwatch(decoding: Decoding) -> Stopwatch:
 def _baseline(artifacts: Sequence[Artifact], named: Source | None) -> Checkpoint | None:
     if named is not None:
         if (source := open_checkpoint(named)).format != "hf":
-            raise InputError(f"The baseline runs in transformers, and {named} is not a Hugging Face model. Name one that is.")
+            raise InputError(
+                f"The baseline runs in transformers, and {named} is not a Hugging Face model. Name one that is."
+            )
         return source
     for artifact in artifacts:
         found = read_checkpoint(artifact.location) if artifact.kind == "checkpoint" else None
@@ -92,7 +96,7 @@ def _baseline(artifacts: Sequence[Artifact], named: Source | None) -> Checkpoint
         for _ in range(2):  # an export, the native folder that it came from, and that one's original
             if manifest and not (found and found.format == "hf"):
                 found = recorded_source(manifest)
-                manifest = found and found.manifest
+                manifest = found.manifest if found else None
         if found and found.format == "hf":
             return found
     notice("No Hugging Face source was found, so there is no baseline. Name one with --baseline.")
@@ -114,12 +118,16 @@ class _Arrivals:
 
 def _transformers_stopwatch(source: Checkpoint, device: str) -> Stopwatch:
     place = torch_device(device)
-    model: Any = load_transformers(source.location.folder, torch_dtype(FP32 if device == "cpu" else source.dtype)).to(place)
+    model: Any = load_transformers(source.location.folder, torch_dtype(FP32 if device == "cpu" else source.dtype)).to(
+        place
+    )
     model.generation_config.eos_token_id = None
 
     def run(prompt: list[int], count: int) -> list[float]:
         ids, arrivals = torch.tensor([prompt], device=place), _Arrivals()
-        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, streamer=arrivals)
+        model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, streamer=arrivals
+        )
         return arrivals.moments[1:]
 
     return run

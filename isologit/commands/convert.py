@@ -37,10 +37,14 @@ def hf_to_native(
     ranks = Ranks.join() if distributed else ALONE
     checkpoint = open_checkpoint(source, revision, adapter)
     if checkpoint.format != "hf":
-        raise InputError(f"{checkpoint.location.folder} is not a Hugging Face model: it is {checkpoint.format}. Use it as it is.")
+        raise InputError(
+            f"{checkpoint.location.folder} is not a Hugging Face model: it is {checkpoint.format}. Use it as it is."
+        )
     stored = read_checkpoint(checkpoint.location).dtype if adapter else None  # merged matrices are fp32 until now
     cast = checkpoint.cast(parse_dtype(dtype) if dtype else stored)
-    exact = not adapter and all(t.dtype == cast.dtype or t.dtype.itemsize < cast.dtype.itemsize for t in checkpoint.tensors.values())
+    exact = not adapter and all(
+        t.dtype == cast.dtype or t.dtype.itemsize < cast.dtype.itemsize for t in checkpoint.tensors.values()
+    )
 
     def write(folder: Path) -> Manifest:
         write_weights(folder, cast.tensors, ranks)
@@ -71,7 +75,15 @@ def native_to_hf(
             write_json(folder / CONFIG, hf_config(converted, converted.dtype))
         return converted.new_manifest("hf")
 
-    return publish(checkpoint, output_path(out, checkpoint, "-hf"), write, total_bytes(tensors), force=force, verify=verify, ranks=ranks)
+    return publish(
+        checkpoint,
+        output_path(out, checkpoint, "-hf"),
+        write,
+        total_bytes(tensors),
+        force=force,
+        verify=verify,
+        ranks=ranks,
+    )
 
 
 def native_to_dcp(native: Source, out: Source | None = None, *, force: bool = False, verify: bool = True) -> Written:
@@ -85,7 +97,14 @@ def native_to_dcp(native: Source, out: Source | None = None, *, force: bool = Fa
         write_dcp(folder, mapped_tensors(checkpoint.with_head()))
         return checkpoint.new_manifest("dcp")
 
-    return publish(checkpoint, output_path(out, checkpoint, "-dcp"), write, total_bytes(checkpoint.with_head()), force=force, verify=verify)
+    return publish(
+        checkpoint,
+        output_path(out, checkpoint, "-dcp"),
+        write,
+        total_bytes(checkpoint.with_head()),
+        force=force,
+        verify=verify,
+    )
 
 
 def native_to_pth(native: Source, out: Source | None = None, *, force: bool = False, verify: bool = True) -> Written:
@@ -145,7 +164,9 @@ def import_checkpoint(
         check_import(folder, checkpoint, against, report)
 
     path = output_path(out, checkpoint, "-native")
-    return publish(checkpoint, path, write, total_bytes(checkpoint.tensors), force=force, verify=verify, checker=check, ranks=ranks)
+    return publish(
+        checkpoint, path, write, total_bytes(checkpoint.tensors), force=force, verify=verify, checker=check, ranks=ranks
+    )
 
 
 def _with_tokenizer(checkpoint: Checkpoint, source: Source) -> Checkpoint:
@@ -153,7 +174,9 @@ def _with_tokenizer(checkpoint: Checkpoint, source: Source) -> Checkpoint:
 
     folder = locate(source, wanted=tokenizer_only).folder
     if not has_tokenizer(folder):
-        raise InputError(f"{source} has no tokenizer.json, tokenizer.model or vocab.json. Name a folder or Hub id that has.")
+        raise InputError(
+            f"{source} has no tokenizer.json, tokenizer.model or vocab.json. Name a folder or Hub id that has."
+        )
     files = side_files(folder)
     tokenizer = load_tokenizer(files, checkpoint.architecture.name)
     if len(tokenizer) > checkpoint.config.vocab_size:

@@ -65,12 +65,16 @@ def export_onnx(
         return checkpoint.new_manifest("onnx", **options)
 
     path = output_path(out, checkpoint, f"-onnx-{chosen.name}-{chosen.precision}")
-    return publish(checkpoint, path, write, _space_needed(checkpoint, chosen, max_kl), force=force, verify=verify, max_kl=max_kl)
+    return publish(
+        checkpoint, path, write, _space_needed(checkpoint, chosen, max_kl), force=force, verify=verify, max_kl=max_kl
+    )
 
 
 def _calibration_text(path: Path) -> str:
     if path.is_file() and path.stat().st_size > _MAX_CALIBRATION_BYTES:
-        raise InputError(f"{path} is over the limit of 16 MiB, and about 60 kB of it would be used. Give a sample of it.")
+        raise InputError(
+            f"{path} is over the limit of 16 MiB, and about 60 kB of it would be used. Give a sample of it."
+        )
     return read_text(path).strip()
 
 
@@ -81,7 +85,13 @@ def _space_needed(checkpoint: Checkpoint, target: Target, max_kl: float | None) 
 
 
 def _write_quantised(
-    folder: Path, checkpoint: Checkpoint, target: Target, options: dict[str, Any], text: str | None, fast: bool, max_kl: float | None
+    folder: Path,
+    checkpoint: Checkpoint,
+    target: Target,
+    options: dict[str, Any],
+    text: str | None,
+    fast: bool,
+    max_kl: float | None,
 ) -> dict[str, Any]:
     from isologit.export.quantise.plan import Quantiser, Recipe
     from isologit.runtime.tokenizer import encode, load_tokenizer
@@ -93,15 +103,20 @@ def _write_quantised(
     rows = checkpoint.config.vocab_size
     ids = None if text is None else encode(tokenizer, text, rows)
     recipe = Recipe(calibrated, not fast, ids, min(rows, len(tokenizer)) if tokenizer else rows)
-    recorded = {"rotated": recipe.rotated, "calibration": "your text" if ids else "self-sampled" if calibrated else None}
+    recorded = {
+        "rotated": recipe.rotated,
+        "calibration": "your text" if ids else "self-sampled" if calibrated else None,
+    }
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         quantiser = Quantiser(checkpoint, target, recipe, folder / target.graph_file, Path(scratch))
         if max_kl is None:
-            quantiser.write_uniform()
+            quantiser.write_default()
         else:
             checkpoint.new_manifest("onnx", **options, **recorded).write(folder)
             quantiser.write_within(max_kl, _kl_meter(folder, checkpoint, tokenizer))
-    counts = Counter(f"int{quantiser.bits[name]}" if name in quantiser.bits else target.activations for name in quantiser.matrices)
+    counts = Counter(
+        f"int{quantiser.bits[name]}" if name in quantiser.bits else target.activations for name in quantiser.matrices
+    )
     return {**recorded, "fused_attention": quantiser.fused_attention, "matrices": dict(counts), "max_kl": max_kl}
 
 

@@ -26,21 +26,31 @@ class Generator:
         runner = open_runner(opened, device, trust)
         self.tokenizer = load_tokenizer(side_files(opened.folder), opened.model_type)
         if self.tokenizer is None:
-            raise InputError(f"{opened.folder} has no tokenizer. Convert a source that has one, or import with --tokenizer.")
+            raise InputError(
+                f"{opened.folder} has no tokenizer. Convert a source that has one, or import with --tokenizer."
+            )
         self.tokens = opened.tokens | token_ids(generation_settings(opened.folder))
         self.rows = opened.vocabulary
         stops = as_list(self.tokens.get("eos_token_id", self.tokenizer.eos_token_id))
         self.decoding = Decoding(runner, opened.context_length, stops, len(self.tokenizer))
 
     def stream(
-        self, prompt: str, max_new_tokens: int | None = None, *, chat: bool = False, speculate: bool = True, **sampling: Any
+        self,
+        prompt: str,
+        max_new_tokens: int | None = None,
+        *,
+        chat: bool = False,
+        speculate: bool = True,
+        **sampling: Any,
     ) -> Iterator[str]:
         """The continuation, piece by piece."""
         ids = self.encode(prompt, chat)
         tokens = self.decoding.one(ids, self._count(max_new_tokens, [ids]), Sampling(**sampling), speculate)
         return stream_text(self.tokenizer, ids, tokens)
 
-    def batch(self, prompts: Sequence[str], max_new_tokens: int | None = None, *, chat: bool = False, **sampling: Any) -> list[str]:
+    def batch(
+        self, prompts: Sequence[str], max_new_tokens: int | None = None, *, chat: bool = False, **sampling: Any
+    ) -> list[str]:
         rows = [self.encode(prompt, chat) for prompt in prompts]
         results = self.decoding.many(rows, self._count(max_new_tokens, rows), Sampling(**sampling)) if rows else []
         return ["".join(stream_text(self.tokenizer, ids, tokens)) for ids, tokens in zip(rows, results, strict=True)]
@@ -48,12 +58,16 @@ class Generator:
     def encode(self, prompt: str, chat: bool = False) -> list[int]:
         if chat:
             if not self.tokenizer.chat_template:
-                raise InputError("This model has no chat template. Leave out --chat, or use an instruction-tuned model.")
+                raise InputError(
+                    "This model has no chat template. Leave out --chat, or use an instruction-tuned model."
+                )
             try:  # transformers renders templates in Jinja's sandbox
                 messages = [{"role": "user", "content": prompt}]
                 prompt = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
             except Exception as error:
-                raise InputError(f"The chat template fails: {first_line(error)}. Correct it, or leave out --chat.") from None
+                raise InputError(
+                    f"The chat template fails: {first_line(error)}. Correct it, or leave out --chat."
+                ) from None
         ids = encode(self.tokenizer, prompt, self.rows, special_tokens=not chat)
         return ids or [token for token in as_list(self.tokens.get("bos_token_id"))[:1] if token < self.rows]
 

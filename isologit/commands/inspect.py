@@ -61,7 +61,9 @@ def inspect(source: Source, *, revision: str | None = None) -> Inspection:
     folder = location.folder
     manifest = read_manifest(folder) if has_manifest(folder) else None
     if manifest and manifest.kind in ("onnx", "program"):
-        raise InputError(f"{folder} is an export ({manifest.kind}), which its isologit.json describes. Name a checkpoint.")
+        raise InputError(
+            f"{folder} is an export ({manifest.kind}), which its isologit.json describes. Name a checkpoint."
+        )
     is_training_file = location.file and location.file.suffix in (".pt", ".pth")
     if is_training_file or (manifest.kind == "dcp" if manifest else not (folder / CONFIG).exists()):
         return _inspect_training(location)
@@ -87,7 +89,9 @@ def _inspect_training(location: Location) -> Inspection:
     needed = " ".join(f"--set {key}={form}" for key, form in found.needed.items())
     if "n_heads" in found.needed:  # any count that fits the shapes gives the same names
         keys = tensors.get("layers.0.attention.wk.weight")
-        found = infer(files, tensors, {"n_heads": tensors["layers.0.attention.wq.weight"].shape[0] // 2 if keys else 1}, where)
+        found = infer(
+            files, tensors, {"n_heads": tensors["layers.0.attention.wq.weight"].shape[0] // 2 if keys else 1}, where
+        )
     has_head = not {found.architecture.head, "lm_head.weight"}.isdisjoint(tensors)
     rows = found.rows(build(found.architecture.config_class, {**found.values, "tie_embeddings": not has_head}))
     tidied = tidy_names(tensors, where, {}, found.architecture.stale)
@@ -97,7 +101,12 @@ def _inspect_training(location: Location) -> Inspection:
 
 
 def _describe(
-    location: Location, format: str, architecture: Architecture[Any], stored: Tensors, tidied: Tensors, rows: Iterable[Row]
+    location: Location,
+    format: str,
+    architecture: Architecture[Any],
+    stored: Tensors,
+    tidied: Tensors,
+    rows: Iterable[Row],
 ) -> Inspection:
     result = Inspection(location.repo or str(location.file or location.folder), format, architecture.name)
     table = {row.source: row for row in rows}
@@ -112,7 +121,9 @@ def _describe(
         dtypes[short_name(tensor.dtype)] += tensor.size
     result.parameters, result.dtypes = dtypes.total(), dict(dtypes)
     per_weight = {"fp32": 4, "fp16 or bf16": 2, "int8": 8.25 / 8, "int4": 4.5 / 8}
-    result.bytes_needed = {"stored": total_bytes(tidied)} | {name: int(n * result.parameters) for name, n in per_weight.items()}
+    result.bytes_needed = {"stored": total_bytes(tidied)} | {
+        name: int(n * result.parameters) for name, n in per_weight.items()
+    }
     try:
         to_native(list(table.values()), tidied, result.source)
     except InputError as error:

@@ -34,7 +34,9 @@ def recorded_source(manifest: Manifest) -> Checkpoint | None:
                 return merge_adapter(read_checkpoint(location), adapter)
         elif location:
             return read_checkpoint(location)
-        notice(f"The source {record.get('local', record.get('hub'))!r} has moved or changed, or is not on this machine.")
+        notice(
+            f"The source {record.get('local', record.get('hub'))!r} has moved or changed, or is not on this machine."
+        )
     except InputError as error:
         notice(f"The source cannot be opened. {error}")
     return None

@@ -34,7 +34,11 @@ class Written:
 def output_path(out: Source | None, source: Checkpoint, suffix: str) -> Path:
     if out is not None:
         return Path(out).expanduser()
-    name = source.location.file.stem if source.format not in ("hf", "native") and source.location.file else source.location.name
+    name = (
+        source.location.file.stem
+        if source.format not in ("hf", "native") and source.location.file
+        else source.location.name
+    )
     return Path("checkpoints") / f"{name.rpartition('/')[2].removesuffix('-native')}{suffix}"
 
 

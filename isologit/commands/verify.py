@@ -1,5 +1,6 @@
 """`isologit verify`, and the checks that the writing commands run on their own output."""
 
+import filecmp
 import math
 import os
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from isologit.formats.side_files import side_files
 from isologit.parity.gate import Options, judge
 from isologit.parity.metrics import measure
 from isologit.parity.page import as_html
-from isologit.parity.probe import make_probe
+from isologit.parity.probe import check_tokenizer, make_probe
 from isologit.parity.recorded import check_kept_probe, check_saved_logits, holds_logits
 from isologit.parity.reference import open_reference
 from isologit.parity.render import as_junit
@@ -68,13 +69,17 @@ def verify(
             raise InputError(f"{precision!r} is not a precision. Use one of {', '.join(PRECISIONS['cuda'])}.")
         report = Report(getattr(artifact, "__name__", type(artifact).__name__))
         assert against
-        _compare(report, CallableSubject(artifact, precision, torch_device(device)), {}, against, options, revision, adapter)
+        _compare(
+            report, CallableSubject(artifact, precision, torch_device(device)), {}, against, options, revision, adapter
+        )
     else:
         report, opened = Report(os.fspath(artifact)), open_artifact(locate(artifact))
         if against is None:
             _repeat(report, opened, device, trust, options)
         else:
-            _compare(report, _subject(opened, device, trust), side_files(opened.folder), against, options, revision, adapter)
+            _compare(
+                report, _subject(opened, device, trust), side_files(opened.folder), against, options, revision, adapter
+            )
     _write_reports(report, json, junit, html)
     return report
 
@@ -140,22 +145,33 @@ def _compare(
 
 
 def _judge(report: Report, subject: Subject, files: dict[str, Path], source: Checkpoint, options: Options) -> None:
-    tokenizer = load_tokenizer(source.side_files, source.architecture.name) or load_tokenizer(files, source.architecture.name)
-    judge(report, open_reference(source), subject, tokenizer, options)
+    kind = source.architecture.name
+    theirs = load_tokenizer(source.side_files, kind)
+    is_copy = all(
+        name in files and filecmp.cmp(path, files[name], shallow=False) for name, path in source.side_files.items()
+    )
+    ours = theirs if theirs and is_copy else load_tokenizer(files, kind)
+    if ours and theirs and ours is not theirs:
+        report.checks.append(check_tokenizer(ours, theirs))
+    judge(report, open_reference(source), subject, theirs or ours, options)
 
 
 def _repeat(report: Report, artifact: Artifact, device: str, trust: bool, options: Options) -> None:
     """From the manifest alone: against the recorded source if it can be had, and else against what the manifest keeps."""
     manifest = artifact.manifest
     if not manifest:
-        raise InputError(f"{artifact.folder} was not written by isologit. Name the model to compare it with: --against SOURCE.")
+        raise InputError(
+            f"{artifact.folder} was not written by isologit. Name the model to compare it with: --against SOURCE."
+        )
     if has_hashes := any(manifest.files.values()):
         changed = changed_files(artifact.folder, manifest)
         detail = f"changed or gone: {fold_layers(changed)}" if changed else f"{len(manifest.files)} match their hashes"
         report.checks.append(Check("files", not changed, detail))
     source, report.reference = recorded_source(manifest), "its manifest"
     if not source and (options.text is not None or not has_hashes):
-        cause = "--text needs the source" if has_hashes else "It was written with --no-verify, so it keeps nothing to check"
+        cause = (
+            "--text needs the source" if has_hashes else "It was written with --no-verify, so it keeps nothing to check"
+        )
         raise InputError(f"The source of {artifact.folder} is not at hand. {cause}. Name it with --against SOURCE.")
     try:
         subject = _subject(artifact, device, trust)
@@ -178,7 +194,9 @@ def _without_logits(report: Report, subject: Subject) -> None:
     if isinstance(subject, CheckpointSubject):
         checkpoint = subject.checkpoint
         tokenizer = load_tokenizer(checkpoint.side_files, checkpoint.architecture.name)
-        row = make_probe(tokenizer, checkpoint.config.vocab_size, checkpoint.config.context_length, rotary=False).held_out[0]
+        row = make_probe(
+            tokenizer, checkpoint.config.vocab_size, checkpoint.config.context_length, rotary=False
+        ).held_out[0]
         (logits,) = subject.model.logits([(row.tokens[: 160 if tokenizer else 16], None)])
         report.checks.append(Check("finite logits", bool(logits.isfinite().all())))
         if tokenizer and report.passed:
@@ -189,8 +207,14 @@ def _check_report_path(path: Source | None) -> None:
     """Before the work, and so that a slip of the hand cannot overwrite part of a model."""
     if path is not None:
         target = Path(path)
-        is_model_file = target.name in ("config.json", "isologit.json", "genai_config.json") or target.name in side_files(target.parent)
-        if target.is_dir() or (target.exists() and (is_model_file or target.suffix in (".safetensors", ".onnx", ".bin", ".pth"))):
+        is_model_file = target.name in (
+            "config.json",
+            "isologit.json",
+            "genai_config.json",
+        ) or target.name in side_files(target.parent)
+        if target.is_dir() or (
+            target.exists() and (is_model_file or target.suffix in (".safetensors", ".onnx", ".bin", ".pth"))
+        ):
             raise InputError(f"The report would overwrite {target}. Choose another name.")
 
 

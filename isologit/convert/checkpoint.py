@@ -74,7 +74,9 @@ def map_tensors(
         elif not tensors[head].shape or equal(tensors[embedding], tensors[head]):
             del tensors[head]
         else:
-            notice(f"The config ties {head} to the embedding, but the stored matrices differ. The head is kept, untied.")
+            notice(
+                f"The config ties {head} to the embedding, but the stored matrices differ. The head is kept, untied."
+            )
             config = replace(config, tie_embeddings=False)
     elif not config.tie_embeddings and tensors.keys() == set(sources.values()) - {head}:
         raise InputError(

@@ -46,7 +46,10 @@ class GPT2(Architecture[GPT2Config]):
         dim, wide, vocabulary = config.emb_dim, config.ffn_width, config.vocab_size
 
         def norm(source: str, native: str) -> list[Row]:
-            return [Row(f"{source}.weight", [f"{native}.scale"], (dim,)), Row(f"{source}.bias", [f"{native}.shift"], (dim,))]
+            return [
+                Row(f"{source}.weight", [f"{native}.scale"], (dim,)),
+                Row(f"{source}.bias", [f"{native}.shift"], (dim,)),
+            ]
 
         rows = [
             Row("transformer.wte.weight", [self.embedding], (vocabulary, dim)),

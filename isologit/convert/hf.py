@@ -73,9 +73,13 @@ def for_transformers(checkpoint: Checkpoint) -> Checkpoint:
     architecture = checkpoint.architecture
     config = architecture.for_transformers(checkpoint.config)
     reread = architecture.read_config(architecture.write_config(config))
-    lost = [key for key in ("qkv_bias", "out_bias", "mlp_bias", "qk_norm") if vars(config).get(key) != vars(reread).get(key)]
+    lost = [
+        key for key in ("qkv_bias", "out_bias", "mlp_bias", "qk_norm") if vars(config).get(key) != vars(reread).get(key)
+    ]
     if any(config.window(layer) != reread.window(layer) for layer in range(config.n_layers)):
         lost.append("sliding_window")
     if lost:
-        raise InputError(f"{architecture.hf_class} cannot express this model's {lost[0]}. Use `isologit export` instead.")
+        raise InputError(
+            f"{architecture.hf_class} cannot express this model's {lost[0]}. Use `isologit export` instead."
+        )
     return checkpoint.widened(config)

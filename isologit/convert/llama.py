@@ -77,7 +77,9 @@ class Llama(Architecture[ModelArgs]):
     def write_config(self, config: ModelArgs) -> dict[str, Any]:
         # transformers 4 ignores rope_parameters without a word, and 5 reads this older spelling too.
         scaling = config.rope_scaling and {k: v for k, v in asdict(config.rope_scaling).items() if v is not None}
-        hf = self.renamed_back(config, hidden_dim=config.ffn_width, n_kv_heads=config.kv_heads, head_dim=config.head_size)
+        hf = self.renamed_back(
+            config, hidden_dim=config.ffn_width, n_kv_heads=config.kv_heads, head_dim=config.head_size
+        )
         return {**hf, "rope_theta": config.rope_theta, "rope_scaling": scaling}
 
     def for_transformers(self, config: ModelArgs) -> ModelArgs:
@@ -99,7 +101,9 @@ def _read_rope(hf: Mapping[str, Any], config: ModelArgs) -> dict[str, Any]:
         if not isinstance(hf[key], dict):
             raise InputError(f"The config's {key!r} is {hf[key]!r:.100}, and must be an object or null. Correct it.")
         refuse_unsupported(hf[key])
-        given = {name: value for name, value in hf[key].items() if value is not None and name != "partial_rotary_factor"}
+        given = {
+            name: value for name, value in hf[key].items() if value is not None and name != "partial_rotary_factor"
+        }
         thetas[f"{key}.rope_theta"] = given.pop("rope_theta", None)
         kind = agreed("the RoPE type", {name: given.pop(name, None) for name in ("rope_type", "type")}) or "default"
         if kind not in ("default", "linear", "llama3", "yarn"):

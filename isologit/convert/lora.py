@@ -21,6 +21,7 @@ from isologit.models.settings import NonNegative, coerce
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|modules_to_save)(?=\.)")
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 # Any other key that is set names a variant, which is refused.
 _UNDERSTOOD = {
@@ -45,8 +46,10 @@ def merge_adapter(base: Checkpoint, adapter: Location) -> Checkpoint:
     if base.format != "hf":
         raise InputError("An adapter needs its Hugging Face base model. Name that, or run native-to-hf first.")
     settings = _read_settings(adapter)
-    stored = read_weight_file(member(folder, next((name for name in _WEIGHTS if (folder / name).exists()), _WEIGHTS[0])))
-    stored = {name.removeprefix("base_model.model.").replace(".base_layer.", "."): tensor for name, tensor in stored.items()}
+    stored = read_weight_file(
+        member(folder, next((name for name in _WEIGHTS if (folder / name).exists()), _WEIGHTS[0]))
+    )
+    stored = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items() if ".original_module." not in name}
     factors: dict[str, Tensors] = {}
     for name in list(stored):
         if match := _FACTOR.fullmatch(name):
@@ -59,7 +62,9 @@ def merge_adapter(base: Checkpoint, adapter: Location) -> Checkpoint:
     for module, found in factors.items():
         (source,) = hf_names(architecture, {f"{module}.weight": next(iter(found.values()))}, folder)
         if source not in rows or len(rows[source].shape) != 2:
-            raise InputError(f"The adapter targets {module!r:.200}, which this model lacks. Name the base that it was trained on.")
+            raise InputError(
+                f"The adapter targets {module!r:.200}, which this model lacks. Name the base that it was trained on."
+            )
         tensors |= _merge(rows[source], tensors, found, module, settings)
     config = merged.config
     if base.config.tie_embeddings and equal(tensors[architecture.head], tensors[architecture.embedding]):
@@ -96,7 +101,9 @@ def _with_replacements(base: Checkpoint, stored: Tensors, settings: dict[str, An
     embedding = architecture.rows(base.config)[0].source
     if base.config.tie_embeddings and len(ends := {embedding, HF_HEAD} & stored.keys()) == 1:
         (given,) = ends
-        is_copy = any(given.removesuffix(".weight").endswith(str(name)) for name in settings.get("modules_to_save") or ())
+        is_copy = any(
+            given.removesuffix(".weight").endswith(str(name)) for name in settings.get("modules_to_save") or ()
+        )
         if settings.get("ensure_weight_tying") or not is_copy:  # modules_to_save trains a copy, and so unties
             stored = {embedding: stored[given], HF_HEAD: stored[given], **stored}
     untied = base.widened(replace(base.config, tie_embeddings=False))
@@ -109,13 +116,19 @@ def _with_replacements(base: Checkpoint, stored: Tensors, settings: dict[str, An
 def _merge(row: Row, tensors: Tensors, found: Tensors, module: str, settings: dict[str, Any]) -> Tensors:
     if "embedding_A" in found and "embedding_B" in found:
         if settings.get("use_dora"):
-            raise InputError(f"The adapter uses DoRA on the embedding {module!r}, which isologit does not merge. Merge it with peft.")
+            raise InputError(
+                f"The adapter uses DoRA on the embedding {module!r}, which isologit does not merge. Merge it with peft."
+            )
         found = {"A": found["embedding_B"].transposed(), "B": found["embedding_A"].transposed()}
     outputs, rank = row.shape[0] * len(row.natives), found["A"].shape[0] if "A" in found and found["A"].shape else 0
-    shapes = {"A": (rank, row.shape[1]), "B": (outputs, rank)} | ({"magnitude_vector": (outputs,)} if settings.get("use_dora") else {})
+    shapes = {"A": (rank, row.shape[1]), "B": (outputs, rank)} | (
+        {"magnitude_vector": (outputs,)} if settings.get("use_dora") else {}
+    )
     if not rank or {key: tensor.shape for key, tensor in found.items()} != shapes:
         listed = fold_layers(f"lora_{key} {list(tensor.shape)}" for key, tensor in found.items())
-        raise InputError(f"The adapter's {module!r:.200} ({listed}) does not fit this model. Name the base that it was trained on.")
+        raise InputError(
+            f"The adapter's {module!r:.200} ({listed}) does not fit this model. Name the base that it was trained on."
+        )
     scale = _alpha(settings, module) / (rank**0.5 if settings.get("use_rslora") else rank)
 
     # B and the magnitudes have one row for each output, so they are reordered and split as a bias would be.

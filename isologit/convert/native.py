@@ -26,7 +26,9 @@ def manifest_model(manifest: Manifest, folder: Path) -> tuple[Architecture[Any],
         raise InputError(f"{folder / MANIFEST}: {error}") from None
 
 
-def from_native_names(architecture: Architecture[Any], config: Config, stored: Tensors, where: object) -> tuple[Config, Tensors]:
+def from_native_names(
+    architecture: Architecture[Any], config: Config, stored: Tensors, where: object
+) -> tuple[Config, Tensors]:
     stored = tidy_names(stored, where, {}, architecture.stale)
     return map_tensors(architecture, config, lambda config: native_rows(architecture.rows(config)), stored, where)
 
@@ -34,4 +36,6 @@ def from_native_names(architecture: Architecture[Any], config: Config, stored: T
 def read_native(location: Location, manifest: Manifest, stored: Tensors) -> Checkpoint:
     architecture, config, tokens = manifest_model(manifest, location.folder)
     config, tensors = from_native_names(architecture, config, stored, location.folder)
-    return Checkpoint(architecture, config, tensors, location, manifest.kind, tokens, side_files(location.folder), manifest)
+    return Checkpoint(
+        architecture, config, tensors, location, manifest.kind, tokens, side_files(location.folder), manifest
+    )

@@ -11,7 +11,12 @@ from isologit.export.target import Target
 from isologit.models.attention import AttentionSpec
 from isologit.models.config import Config
 
-BATCH, LENGTH, PAST_LENGTH, TOTAL_LENGTH = "batch_size", "sequence_length", "past_sequence_length", "total_sequence_length"
+BATCH, LENGTH, PAST_LENGTH, TOTAL_LENGTH = (
+    "batch_size",
+    "sequence_length",
+    "past_sequence_length",
+    "total_sequence_length",
+)
 _END = 1 << 62
 
 
@@ -49,7 +54,9 @@ class AttentionLowering(ABC):
     def declare_present(self) -> None:
         for layer, pair in enumerate(self.present):
             for kind, value in zip(("key", "value"), pair, strict=True):
-                self.op.output(value, f"present.{layer}.{kind}", [BATCH, self.config.kv_heads, TOTAL_LENGTH, self.config.head_size])
+                self.op.output(
+                    value, f"present.{layer}.{kind}", [BATCH, self.config.kv_heads, TOTAL_LENGTH, self.config.head_size]
+                )
 
     def gather_tokens(self, hidden: ir.Value, columns: ir.Value) -> ir.Value:
         op = self.op
@@ -90,7 +97,9 @@ class FusedAttention(AttentionLowering):
         # Padding among later tokens cannot be honoured. Nor can an id out of range, which would wrap or read zeros.
         must_be_real = mask_tail_if(op("Sub", 1, op("Max", is_first, is_wide)))
         strays = op("Abs", op("Sub", self.ids, op("Clip", self.ids, 0, self.config.vocab_size - 1)))
-        faults = op("Sub", op("ReduceSum", op("Add", op("Sub", ones, must_be_real), strays), [1]), op("Min", earlier, 0))
+        faults = op(
+            "Sub", op("ReduceSum", op("Add", op("Sub", ones, must_be_real), strays), [1]), op("Min", earlier, 0)
+        )
         # An index out of range is an error on the CPU, under this name. On CUDA it gives 0, and so NaN logits.
         op.module = "padding is allowed only in the first call, and ids only inside the vocabulary"
         self.guard = op("Gather", op.constant([[1.0]], self.target.dtype), faults)
@@ -152,7 +161,9 @@ class StandardAttention(AttentionLowering):
         q, k, v = (op("Transpose", op("Reshape", x, [0, 0, -1, size]), perm=[0, 2, 1, 3]) for x in qkv)
         if tables:
             q, k = (op("RotaryEmbedding", x, *tables, self.positions, interleaved=1) for x in (q, k))
-        present = [op("Concat", past, new, axis=2) for past, new in zip(self.past[len(self.present)], (k, v), strict=True)]
+        present = [
+            op("Concat", past, new, axis=2) for past, new in zip(self.past[len(self.present)], (k, v), strict=True)
+        ]
         self.present.append(present)
         # The queries that share a key head are laid end to end, so that no runtime need repeat the cache.
         grouped = op("Reshape", q, [0, self.config.kv_heads, -1, size])

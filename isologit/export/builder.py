@@ -46,16 +46,20 @@ class Builder:
             name, ir.ExternalTensor(location, placed.extent.offset, placed.nbytes, dtype, shape=shape, name=name)
         )
 
-    def _initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
+    def _initializer(self, name: str, tensor: ir.Tensor[Any] | ir.ExternalTensor) -> ir.Value:
         if name not in self.graph.initializers:
-            value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+            value = ir.Value(
+                name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(list(tensor.shape)), const_value=tensor
+            )
             self.graph.register_initializer(value)
         return self.graph.initializers[name]
 
     def __call__(self, op: str, *inputs: Operand, dtype: DType | None = None, **attributes: Any) -> ir.Value:
         return self.several(op, *inputs, count=1, dtype=dtype, **attributes)[0]
 
-    def several(self, op: str, *inputs: Operand, count: int, dtype: DType | None = None, **attributes: Any) -> list[ir.Value]:
+    def several(
+        self, op: str, *inputs: Operand, count: int, dtype: DType | None = None, **attributes: Any
+    ) -> list[ir.Value]:
         """Add a node, such as `Add` or `com.microsoft.FastGelu`. Results have the first input's type by default."""
         domain, _, op = op.rpartition(".")
         if domain:
@@ -66,7 +70,7 @@ class Builder:
         dtype = BOOL if op in _COMPARISONS else dtype
         for index, output in enumerate(node.outputs):
             output.name = f"{name}:{index}"
-            output.type = _tensor_type(dtype) if dtype else values[0] and values[0].type
+            output.type = _tensor_type(dtype) if dtype else values[0].type if values[0] else None
         self.graph.append(node)
         return list(node.outputs)
 

@@ -1,7 +1,6 @@
 """Stage 1: `torch.export` of the reference module on the meta device, as a flat list of operations."""
 
 import re
-from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,7 +53,9 @@ def capture(model: Decoder) -> list[Op]:
     model.new_step = lambda tokens, mask, cache, positions: _TracedStep(positions, specs)
     tokens, positions = (torch.zeros(2, 3, dtype=torch.int64, device="meta") for _ in range(2))
     axes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
-    program = torch.export.export(model, (tokens,), {POSITIONS: positions}, dynamic_shapes={TOKENS: axes, POSITIONS: axes})
+    program = torch.export.export(
+        model, (tokens,), {POSITIONS: positions}, dynamic_shapes={TOKENS: axes, POSITIONS: axes}
+    )
 
     parameters = dict(program.graph_signature.inputs_to_parameters)
     if model.config.tie_embeddings:
@@ -63,7 +64,7 @@ def capture(model: Decoder) -> list[Op]:
     return _repeat_blocks(ops, model.BLOCKS, [list(distinct).index(signature) for signature in signatures])
 
 
-def _signature(block: nn.Module) -> Hashable:
+def _signature(block: nn.Module) -> tuple[object, ...]:
     """Equal for blocks that differ in nothing but their weights."""
     return tuple(
         (
@@ -87,13 +88,17 @@ def _flatten(graph: fx.Graph, names: dict[str, str], specs: list[AttentionSpec])
         if kind in _ASSERTIONS or not node.users:
             continue
         if not isinstance(node.meta.get("val"), Tensor):
-            raise InputError(f"{module or 'The model'} computes with a size ({kind}), which cannot be exported. Remove it.")
+            raise InputError(
+                f"{module or 'The model'} computes with a size ({kind}), which cannot be exported. Remove it."
+            )
         if kind in _PASS_THROUGH and node.meta["val"].dtype == node.args[0].meta["val"].dtype:
             names[node.name] = names[node.args[0].name]
             continue
         inputs, settings = [], {}
         for index, argument in enumerate(node.target._schema.arguments):
-            value = node.args[index] if index < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
+            value = (
+                node.args[index] if index < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
+            )
             if isinstance(value, fx.Node):
                 inputs.append(names[value.name])
             elif value is None and "Tensor" in str(argument.type):
@@ -129,4 +134,6 @@ def _repeat_blocks(ops: list[Op], blocks: str, choices: list[int]) -> list[Op]:
             stream = names[op.outputs[0]]
             repeated.append(replace(op, module=op.module.replace(old, new, 1), inputs=inputs, outputs=(stream,)))
     last = ops[inside[-1]].outputs[0]
-    return repeated + [replace(op, inputs=tuple(stream if name == last else name for name in op.inputs)) for op in after]
+    return repeated + [
+        replace(op, inputs=tuple(stream if name == last else name for name in op.inputs)) for op in after
+    ]

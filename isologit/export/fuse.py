@@ -35,7 +35,9 @@ def _absorb_norm_weights(ops: list[Op]) -> list[Op]:
         if op.kind == "mul" and op.inputs[-1].startswith(WEIGHT):
             found = flow.source(op.inputs[0], "rms_norm")
             if found is not None and not ops[found].inputs[1]:
-                flow.ops[index] = replace(flow.ops.pop(found), inputs=(ops[found].inputs[0], op.inputs[1]), outputs=op.outputs)
+                flow.ops[index] = replace(
+                    flow.ops.pop(found), inputs=(ops[found].inputs[0], op.inputs[1]), outputs=op.outputs
+                )
     return flow.result()
 
 
@@ -70,7 +72,9 @@ def _absorb_residual_sums(ops: list[Op]) -> list[Op]:
         if len(add.inputs) == 2 and all(name in flow.producer for name in add.inputs) and add.settings["alpha"] == 1:
             del flow.ops[found]
             outputs = (*op.outputs, *add.outputs) if flow.uses[op.inputs[0]] > 1 else op.outputs
-            flow.ops[index] = replace(op, kind=f"skip_{op.kind}", inputs=(*add.inputs[::-1], *op.inputs[1:]), outputs=outputs)
+            flow.ops[index] = replace(
+                op, kind=f"skip_{op.kind}", inputs=(*add.inputs[::-1], *op.inputs[1:]), outputs=outputs
+            )
     return flow.result()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -106,7 +107,9 @@ class _Lowering:
                 return [op("LayerNormalization", x, scale, shift, epsilon=settings["eps"])]
             case "skip_rms_norm" | "skip_layer_norm", _:
                 name = "SkipLayerNormalization" if "layer" in source.kind else "SkipSimplifiedLayerNormalization"
-                results = op.several(f"{MICROSOFT}.{name}", *inputs, count=3 * len(source.outputs) - 2, epsilon=settings["eps"])
+                results = op.several(
+                    f"{MICROSOFT}.{name}", *inputs, count=3 * len(source.outputs) - 2, epsilon=settings["eps"]
+                )
                 for statistic in results[1:3]:
                     statistic.name = ""
                 return results[::3]
@@ -122,9 +125,13 @@ class _Lowering:
                 return [op("Reshape", x, [0, 0, -1])]
             case kind, [x] if kind in _UNARY:
                 return [op(_UNARY[kind], x)]
-            case kind, [x, *other] if kind in _BINARY and settings.get("alpha", 1) == 1 and "rounding_mode" not in settings:
+            case kind, [x, *other] if (
+                kind in _BINARY and settings.get("alpha", 1) == 1 and "rounding_mode" not in settings
+            ):
                 return [op(_BINARY[kind], x, *other or [op.constant(settings["other"], self.target.dtype)])]
-        raise InputError(f"{source.module or 'The model'} uses {source.kind}, which has no ONNX lowering. Add one, or avoid it.")
+        raise InputError(
+            f"{source.module or 'The model'} uses {source.kind}, which has no ONNX lowering. Add one, or avoid it."
+        )
 
     def tables(self, rope: Rope | None) -> list[ir.Value]:
         if rope is None:
@@ -141,7 +148,7 @@ class _Lowering:
         if matrix := self.quantised.get(name):
             packed, scales, rows = self.quantised_inputs(name, matrix)
             exactness = 4 if self.target.name == "cpu" else 0  # 4 rounds activations to int8: four times as fast
-            shape = {"K": matrix.shape[1], "N": rows, "bits": matrix.bits, "block_size": matrix.block}
+            shape: dict[str, Any] = {"K": matrix.shape[1], "N": rows, "bits": matrix.bits, "block_size": matrix.block}
             out = op(f"{MICROSOFT}.MatMulNBits", x, packed, scales, accuracy_level=exactness, **shape)
             return out if rows == matrix.shape[0] else op("Slice", out, [0], [matrix.shape[0]], [-1])
         if self.target.runtime_operators:
@@ -165,7 +172,9 @@ class _Lowering:
     def quantised_inputs(self, name: str, matrix: QuantisedMatrix) -> tuple[ir.Value, ir.Value, int]:
         spare = -matrix.shape[0] % 8 if self.target.name == "cuda" else 0  # its fast kernels take rows in eights
         packed, scales = (
-            self.op.weight(name + suffix, self.data.add(name + suffix, concatenate([t, filled((spare, *t.shape[1:]), t.dtype)])))
+            self.op.weight(
+                name + suffix, self.data.add(name + suffix, concatenate([t, filled((spare, *t.shape[1:]), t.dtype)]))
+            )
             for suffix, t in ((PACKED, matrix.packed), (SCALES, matrix.scales))
         )
         return packed, self.op.cast(scales, self.target.dtype), matrix.shape[0] + spare

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from isologit.errors import InputError, first_line
+from isologit.formats.pickles import torch_write_errors
 from isologit.models.attention import Step
 from isologit.models.decoder import Decoder
 from isologit.runtime.program_runner import blank_cache
@@ -51,7 +52,8 @@ def write_program(path: Path, model: Decoder) -> None:
     program.example_inputs = None
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds paths on the exporting machine
-    torch.export.save(program, path)
+    with torch_write_errors():
+        torch.export.save(program, path)
 
 
 def write_compiled_step(path: Path, model: Decoder) -> None:
@@ -61,13 +63,15 @@ def write_compiled_step(path: Path, model: Decoder) -> None:
     if next(model.parameters()).is_cpu:
         for module in model.modules():
             if isinstance(module, nn.Linear):
-                module.forward = partial(_as_reduction, module)
+                vars(module)["forward"] = partial(_as_reduction, module)
     options = {"aot_inductor.package_constants_in_so": False, "cpp.dynamic_threads": True}
     try:
         with warnings.catch_warnings(action="ignore"):
             aoti_compile_and_package(_export(model, decode_only=True), package_path=str(path), inductor_configs=options)
     except RuntimeError as error:
-        raise InputError(f"AOTInductor failed: {first_line(error)}. Install a C++ compiler, or leave out --compile.") from None
+        raise InputError(
+            f"AOTInductor failed: {first_line(error)}. Install a C++ compiler, or leave out --compile."
+        ) from None
 
 
 def _as_reduction(module: nn.Linear, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """torch's distributed checkpoints. torch opens their `.metadata` with plain pickle, so we read it ourselves."""
 
+import errno
 import io
 import math
 import pickle
@@ -53,7 +54,9 @@ class _AllowList(pickle.Unpickler):
             return tuple
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return name
-        raise InputError(f"A DCP's {METADATA} would run code when loaded ({module:.100}.{name:.100}). Get a clean copy.")
+        raise InputError(
+            f"A DCP's {METADATA} would run code when loaded ({module:.100}.{name:.100}). Get a clean copy."
+        )
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,10 @@ def _unpickle(path: Path) -> Any:
 
 def _tensor(name: str, entry: Any, places: Any, files: dict[str, Path], loaded: "_Loaded") -> LazyTensor:
     properties = entry["properties"].state
-    shape, dtype = tuple(map(int, entry["size"])), np.dtype(properties["dtype"] if isinstance(properties, dict) else properties[0])
+    shape, dtype = (
+        tuple(map(int, entry["size"])),
+        np.dtype(properties["dtype"] if isinstance(properties, dict) else properties[0]),
+    )
     chunks = []
     for record in entry["chunks"]:
         corner, size = record.state["offsets"], tuple(map(int, record.state["sizes"]))
@@ -104,7 +110,9 @@ def _tensor(name: str, entry: Any, places: Any, files: dict[str, Path], loaded: 
             place = places[name, corner]
             if place.get("transform_descriptors"):
                 raise InputError(f"{name!r:.200} is stored compressed. Save the checkpoint without extensions.")
-            chunk = _Chunk(files[place["relative_path"]], int(place["offset"]), int(place["length"]), tuple(map(int, corner)), size)
+            chunk = _Chunk(
+                files[place["relative_path"]], int(place["offset"]), int(place["length"]), tuple(map(int, corner)), size
+            )
             if not count * dtype.itemsize <= chunk.length <= chunk.path.stat().st_size - chunk.offset:
                 raise cut_short(chunk.path)
             chunks.append(chunk)
@@ -129,7 +137,9 @@ def _tiles(chunks: list[_Chunk], shape: tuple[int, ...]) -> bool:
         return not math.prod(shape)
     starts = np.array([chunk.corner for chunk in chunks])
     stops = starts + np.array([chunk.shape for chunk in chunks])
-    apart = all(((starts < stop) & (stops > start)).all(1).sum() == 1 for start, stop in zip(starts, stops, strict=True))
+    apart = all(
+        ((starts < stop) & (stops > start)).all(1).sum() == 1 for start, stop in zip(starts, stops, strict=True)
+    )
     inside = bool((starts >= 0).all() and (stops <= shape).all())
     return apart and inside and sum(math.prod(chunk.shape) for chunk in chunks) == math.prod(shape)
 
@@ -154,7 +164,9 @@ class _Loaded:
                 if (values.shape, values.dtype) != (chunk.shape, dtype):
                     raise ValueError("its shape or type is not the listed one")
             except Exception as error:
-                raise InputError(f"{name!r:.200} in {chunk.path} is damaged: {first_line(error)}. Copy it again.") from None
+                raise InputError(
+                    f"{name!r:.200} in {chunk.path} is damaged: {first_line(error)}. Copy it again."
+                ) from None
             self.chunks[chunk] = values
         return self.chunks[chunk]
 
@@ -166,4 +178,4 @@ def write_dcp(folder: Path, state: Mapping[str, torch.Tensor]) -> None:
         with warnings.catch_warnings(action="ignore"):  # that there is no process group
             dcp.save(dict(state), checkpoint_id=folder, no_dist=True)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-        raise OSError(first_line(next(iter(error.failures.values()))[0])) from None
+        raise OSError(errno.ENOSPC, first_line(next(iter(error.failures.values()))[0])) from None

@@ -1,6 +1,7 @@
 """Reading from a model's folder, which may be a stranger's."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,22 @@ MAX_JSON_BYTES = 16 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def member(folder: Path, name: object) -> Path:
-    """The file that a header or index names, if it lies inside the folder. The Hub cache's links count as inside."""
+def inside(folder: Path, name: object) -> Path:
+    """The path that a header or index names, if it lies inside the folder. The Hub cache's links count as inside."""
     if not isinstance(name, str) or not name.isprintable() or not name or len(name.encode()) > 255:
         raise InputError(f"{folder} names a file {name!r:.300}, which is not a file name. Get a clean copy of it.")
     home, path = folder.resolve(), folder / name
     allowed = [home]
     if home.parent.name == "snapshots" and home.parents[1].name.startswith("models--"):
         allowed += [home.parents[1] / "blobs", home.parents[2] / "blobs"]
-    if ".." in Path(name).parts or not any(path.resolve().is_relative_to(root) for root in allowed):
+    if ".." in Path(name).parts or not any(Path(os.path.realpath(path)).is_relative_to(root) for root in allowed):
         raise InputError(f"{name!r} leads outside {folder}. If you trust it, copy the file itself into that folder.")
+    return path
+
+
+def member(folder: Path, name: object) -> Path:
+    """A file inside the folder, which must be there."""
+    path = inside(folder, name)
     if not path.is_file():
         raise InputError(f"{path} is missing. Copy or download the model again.")
     with path.open("rb") as file:

@@ -30,7 +30,9 @@ class Location:
 
     @property
     def name(self) -> str:
-        return self.repo or self.folder.resolve().name
+        folder = self.folder.resolve()
+        is_cached = folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--")
+        return self.repo or (folder.parents[1].name.rpartition("--")[2] if is_cached else folder.name)
 
 
 def tokenizer_only(names: list[str], fetch: Fetch) -> None:
@@ -43,17 +45,19 @@ def whole_model(names: list[str], fetch: Fetch) -> None:
     entry = entry_point(names, "The repository")
     tokenizer_only(names, fetch)
     for shard in shard_names(fetch(entry).parent, entry):
-        if shard in names:  # the reader reports any other
-            fetch(shard)
+        if shard not in names:
+            raise InputError(f"The repository's index names {shard!r:.200}, which it lacks. Use another revision.")
+        fetch(shard)
 
 
 def locate(source: Source, revision: str | None = None, wanted: Wanted = whole_model) -> Location:
-    text, path = os.fspath(source), Path(source).expanduser()
-    if text and path.exists():
+    text, path = os.fspath(source), Path(os.path.expanduser(source))  # noqa: PTH111  # pathlib's raises on an unknown user
+    if text and os.path.exists(path):  # noqa: PTH110  # and on a name that is too long
         if revision:
             raise InputError(f"{text} is a local path, which has no revisions. Leave out --revision.")
         return Location(path) if path.is_dir() else Location(path.parent, path)
-    if not isinstance(source, str) or not _REPO_ID.fullmatch(text) or text.endswith(_FILE_SUFFIXES):
+    in_local_folder = "/" in text and path.parent.is_dir()  # a slip in `runs/x` must not fetch a stranger's model
+    if not isinstance(source, str) or not _REPO_ID.fullmatch(text) or text.endswith(_FILE_SUFFIXES) or in_local_folder:
         raise InputError(f"The path {text!r} does not exist. Check its spelling and the current folder.")
     try:
         return download(text, revision, wanted)
@@ -65,6 +69,7 @@ def download(repo: str, revision: str | None, wanted: Wanted = whole_model) -> L
     """Every file comes from the one commit that the revision names now."""
     from huggingface_hub import hf_hub_download
 
+    online = True
     if not _REPO_ID.fullmatch(repo):
         raise InputError(f"{repo!r:.200} is not a Hub id. Name the source yourself.")
     try:
@@ -78,7 +83,11 @@ def download(repo: str, revision: str | None, wanted: Wanted = whole_model) -> L
 
         wanted(names, fetch)
     except InputError:
-        raise
+        if online:
+            raise
+        raise InputError(
+            f"The Hub cannot be reached, and the cache has only part of {repo}. Connect and try again."
+        ) from None
     except Exception as error:  # the HTTP client's errors share no base class with the Hub's
         raise InputError(_explain(error, repo, revision)) from None
     if not fetched:

@@ -1,7 +1,6 @@
 """`isologit.json`: what an output is, where it came from, and how it was checked."""
 
 import hashlib
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields
 from importlib import metadata
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from isologit.errors import InputError
-from isologit.formats.files import member, read_json, write_json
+from isologit.formats.files import inside, member, read_json, write_json
 
 MANIFEST = "isologit.json"
 FORMAT_VERSION = 1
@@ -74,5 +73,5 @@ def library_versions() -> dict[str, str]:
 def changed_files(folder: Path, manifest: Manifest) -> list[str]:
     """Those that are gone, or no longer have their recorded hash."""
     recorded = {name: digest for name, digest in manifest.files.items() if digest}
-    found = hash_files(folder, [name for name in recorded if os.path.lexists(folder / name)])
+    found = hash_files(folder, [name for name in recorded if inside(folder, name).exists()])
     return [name for name, digest in recorded.items() if found.get(name) != digest]

@@ -67,7 +67,7 @@ def _file_mappings(addresses: set[int]) -> dict[int, range]:
     """The private file mapping around each address. Only such pages come back from the file after being dropped."""
     if sys.platform != "linux":
         return {}
-    found = {}
+    found: dict[int, range] = {}
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         span, permissions, _, _, inode, *path = line.split(maxsplit=5)
         if inode != b"0" and permissions.endswith(b"p") and path and b".so" not in path[0][-16:]:

@@ -3,7 +3,8 @@
 import errno
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,16 @@ def read_state_dict(path: Path) -> Tensors:
 
 
 def write_state_dict(path: Path, state: Mapping[str, torch.Tensor]) -> None:
-    try:
+    with torch_write_errors():
         torch.save(state, path)
-    except RuntimeError as error:  # how torch reports a failed write
+
+
+@contextmanager
+def torch_write_errors() -> Iterator[None]:
+    """torch's archive writer reports a failed write as a RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "inline_container" not in str(error):
+            raise
         raise OSError(errno.ENOSPC, first_line(error)) from None

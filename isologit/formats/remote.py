@@ -15,5 +15,7 @@ def remote_headers(location: Location) -> Tensors:
     # Pickles have no header to fetch, and offline the cache may serve. The download explains any other failure.
     with suppress(Exception):
         files = get_safetensors_metadata(location.repo, revision=location.revision).files_metadata.values()
-        return {name: filled(tuple(info.shape), DTYPES[info.dtype]) for file in files for name, info in file.tensors.items()}
+        return {
+            name: filled(tuple(info.shape), DTYPES[info.dtype]) for file in files for name, info in file.tensors.items()
+        }
     return read_weights(download(location.repo, location.revision).folder)

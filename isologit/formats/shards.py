@@ -13,14 +13,21 @@ from isologit.terminal import progress
 
 SHARD_BYTES = 5 * 10**9
 # In transformers' order of preference, so that we and it read the same files.
-ENTRY_POINTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+ENTRY_POINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def entry_point(names: Container[str], where: object) -> str:
     for name in ENTRY_POINTS:
         if name in names:
             return name
-    raise InputError(f"{where} has no weights: none of {', '.join(ENTRY_POINTS)}. Name a folder or repository that has.")
+    raise InputError(
+        f"{where} has no weights: none of {', '.join(ENTRY_POINTS)}. Name a folder or repository that has."
+    )
 
 
 def shard_names(folder: Path, entry: str) -> list[str]:

@@ -19,7 +19,9 @@ def is_side_file(name: str) -> bool:
 
 
 def side_files(folder: Path) -> dict[str, Path]:
-    names = [path.relative_to(folder).as_posix() for glob in (*_PATTERNS, _MORE_TEMPLATES) for path in folder.glob(glob)]
+    names = [
+        path.relative_to(folder).as_posix() for glob in (*_PATTERNS, _MORE_TEMPLATES) for path in folder.glob(glob)
+    ]
     return {name: member(folder, name) for name in names}
 
 

@@ -67,8 +67,8 @@ class TransformerBlock(nn.Module):
 
     def forward(self, x: Tensor, step: Step, layer: int) -> Tensor:
         x = x + self.drop_resid(self.att(self.norm1(x), step, layer))
-        x = x + self.drop_resid(self.ff(self.norm2(x)))
-        return x  # noqa: RET504
+        out: Tensor = x + self.drop_resid(self.ff(self.norm2(x)))
+        return out
 
 
 class GPTModel(Decoder):

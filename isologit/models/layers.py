@@ -12,17 +12,17 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "silu": nn.SiLU,
     "relu": nn.ReLU,
 }
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+_SMALL = 1 << 14
 
 
 class Linear(nn.Linear):
-    """`nn.Linear`, with every core at work when decoding on a CPU."""
+    """`nn.Linear`, with faster kernels for inference on a CPU."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        is_plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
-        if is_plain and not torch.is_grad_enabled() and input.numel() == self.in_features:
-            return row_product(input, weight, self.bias)
-        return F.linear(input, weight, self.bias)
+        if type(self.weight) is nn.Parameter:  # not sharded, and not being traced
+            return product(input, self.weight, self.bias)
+        return F.linear(input, self.weight, self.bias)
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:  # drawing on the meta device is slow, and draws nothing
@@ -33,6 +33,19 @@ class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
             super().reset_parameters()
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. On AMD processors MKL, which that calls, takes twice as long as these two ways."""
+    is_plain = weight.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not is_plain or torch.is_grad_enabled() or torch.compiler.is_compiling() or weight.numel() < _SMALL:
+        return F.linear(x, weight, bias)
+    if x.numel() == x.shape[-1]:
+        return row_product(x, weight, bias)
+    out: Tensor = (
+        torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "") if _ONEDNN else F.linear(x, weight, bias)
+    )
+    return out
 
 
 def row_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

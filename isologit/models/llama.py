@@ -66,8 +66,8 @@ class TransformerBlock(nn.Module):
 
     def forward(self, x: Tensor, step: Step, layer: int) -> Tensor:
         x = x + self.attention(self.attention_norm(x), step, layer)
-        x = x + self.feed_forward(self.ffn_norm(x))
-        return x  # noqa: RET504
+        out: Tensor = x + self.feed_forward(self.ffn_norm(x))
+        return out
 
 
 class Transformer(Decoder):

@@ -20,7 +20,9 @@ def shard_data_parallel(model: Decoder, mesh: DeviceMesh) -> None:
 def shard_tensor_parallel(model: Transformer, mesh: DeviceMesh) -> None:
     """Split attention by head, the feed-forward by channel, and the embedding and head by token."""
     if model.config.kv_heads % mesh.size():
-        raise InputError(f"{mesh.size()} ranks do not divide {model.config.kv_heads} key heads. Use a number that does.")
+        raise InputError(
+            f"{mesh.size()} ranks do not divide {model.config.kv_heads} key heads. Use a number that does."
+        )
     plan: dict[str, ParallelStyle] = {
         "tok_embeddings": RowwiseParallel(input_layouts=Replicate()),
         "layers.*.attention.w[qkv]": ColwiseParallel(),
@@ -30,7 +32,9 @@ def shard_tensor_parallel(model: Transformer, mesh: DeviceMesh) -> None:
         "output": ColwiseParallel(output_layouts=Replicate()),
     }
     if model.config.ffn_width % mesh.size():
-        raise InputError(f"{mesh.size()} ranks do not divide the width {model.config.ffn_width}. Use a number that does.")
+        raise InputError(
+            f"{mesh.size()} ranks do not divide the width {model.config.ffn_width}. Use a number that does."
+        )
     parallelize_module(model, mesh, plan)
     model.tie()
     for name, module in model.named_modules():

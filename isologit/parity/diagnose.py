@@ -55,9 +55,15 @@ class Examination:
         self.inputs: Trace = {}
         self.truth = reference.model.trace(row.tokens, row.positions, inputs=self.inputs)
         self.seen = subject.trace(row, self.truth)
-        noisy = reference.model.trace(row.tokens, row.positions, self.truth, noisy_arithmetic("fp32")) if self.seen else {}
+        noisy = (
+            reference.model.trace(row.tokens, row.positions, self.truth, noisy_arithmetic("fp32")) if self.seen else {}
+        )
         self.layers = [
-            LayerError(site, _distance(right, self.seen[site]), noise_floor(_distance(right, noisy[site]), float(right.abs().max())))
+            LayerError(
+                site,
+                _distance(right, self.seen[site]),
+                noise_floor(_distance(right, noisy[site]), float(right.abs().max())),
+            )
             for site, right in self.truth.items()
             if site in self.seen
         ]
@@ -83,7 +89,12 @@ class Examination:
             if key == "windows" and len(found) != len(right):
                 key, found, right = "the number of layers", len(found), len(right)
             elif key == "windows":
-                site = site or layers[4 * next(n for n, pair in enumerate(zip(found, right, strict=True)) if len(set(pair)) > 1) + 1]
+                site = (
+                    site
+                    or layers[
+                        4 * next(n for n, pair in enumerate(zip(found, right, strict=True)) if len(set(pair)) > 1) + 1
+                    ]
+                )
             elif key == "norm_eps":
                 site = site or layers[0]
             cause = describe_setting(key, found, right)
@@ -139,7 +150,11 @@ class Examination:
             with torch.no_grad():
                 try:
                     if _distance(self._run(variant, site), goal) <= min(bound, layer.error / 4):
-                        return description if ours_is_right else f"isologit's reading of the source fits only if {description}"
+                        return (
+                            description
+                            if ours_is_right
+                            else f"isologit's reading of the source fits only if {description}"
+                        )
                 except RuntimeError:  # a claimed setting that these weights do not fit
                     continue
         return None
@@ -166,11 +181,17 @@ class Examination:
 def _describe_difference(name: str, stored: Stored, evidence: Evidence) -> str:
     right = evidence.expected[name]
     rows = list(islice(bad_rows(name, stored, right, evidence.computed), 100))
-    actual, wanted = (side.read(rows[0], min(rows[0] + 64, right.shape[0])).astype(FP32) for side in (stored.tensor, right))
+    actual, wanted = (
+        side.read(rows[0], min(rows[0] + 64, right.shape[0])).astype(FP32) for side in (stored.tensor, right)
+    )
     if not np.isfinite(actual).all():
         return f"has a value that is not finite, from row {rows[0]}"
     factor = float(np.vdot(actual, wanted) / (np.vdot(wanted, wanted) or 1))
     if len(rows) > 1 and abs(factor - 1) > 1e-4 and np.allclose(actual, factor * wanted, rtol=1e-2, atol=0):
         return f"is {factor:.4g} times the source's"
     count = "100 or more rows" if len(rows) == 100 else f"{len(rows)} rows"
-    return f"differs from the source's in row {rows[0]}" if len(rows) == 1 else f"differs from the source's in {count}, from row {rows[0]}"
+    return (
+        f"differs from the source's in row {rows[0]}"
+        if len(rows) == 1
+        else f"differs from the source's in {count}, from row {rows[0]}"
+    )

@@ -49,7 +49,9 @@ def every_token(name: str, row: Row, subject: Subject) -> Scenario:
 
 
 def reference_logits(reference: Reference, rows: Sequence[Row], arithmetic: Arithmetic = EXACT) -> Truth:
-    return dict(zip(rows, reference.model.logits([(row.tokens, row.positions) for row in rows], arithmetic), strict=True))
+    return dict(
+        zip(rows, reference.model.logits([(row.tokens, row.positions) for row in rows], arithmetic), strict=True)
+    )
 
 
 def judge(report: Report, reference: Reference, subject: Subject, tokenizer: Any, options: Options) -> None:
@@ -85,7 +87,9 @@ def judge(report: Report, reference: Reference, subject: Subject, tokenizer: Any
             report.first_divergence, report.diagnosis = examination.diagnose(evidence)
             report.diagnosis = report.diagnosis or _without_a_module(report, bool(examination.layers))
     elif report.passed and subject.precision != "fp32" and twin is None:
-        report.notes.append(f"Only the loss was measured: a fault smaller than {subject.precision}'s rounding would pass.")
+        report.notes.append(
+            f"Only the loss was measured: a fault smaller than {subject.precision}'s rounding would pass."
+        )
 
 
 def held_out_meter(reference: Reference, tokenizer: Any) -> Callable[[Subject], float]:
@@ -98,7 +102,9 @@ def held_out_meter(reference: Reference, tokenizer: Any) -> Callable[[Subject], 
 
 def _score_rows(subject: Subject, truth: Truth) -> Metrics:
     scenarios = [every_token("", row, subject) for row in truth]
-    return sum((score(s, played, truth) for s, played in zip(scenarios, subject.play(scenarios), strict=True)), Metrics())
+    return sum(
+        (score(s, played, truth) for s, played in zip(scenarios, subject.play(scenarios), strict=True)), Metrics()
+    )
 
 
 def _other_model(reference: Reference, subject: Subject) -> str | None:
@@ -157,13 +163,24 @@ class _Run:
             scenarios[0] = every_token(scenarios[0].name, probe.main, subject)
         noise = self.noise(self.truth, precision, subject.activations)
         near = noise[probe.main] + noise[probe.second]
-        results = [score(scenario, played, self.truth) for scenario, played in zip(scenarios, subject.play(scenarios), strict=True)]
+        results = [
+            score(scenario, played, self.truth)
+            for scenario, played in zip(scenarios, subject.play(scenarios), strict=True)
+        ]
         if precision != "fp32":  # the twin has told the ways apart, and one mean over all of them is steadier
-            checks = [gate(f"{prefix}all ways of feeding", sum(results, Metrics()), sum(noise.values(), Metrics()), precision)]
+            checks = [
+                gate(f"{prefix}all ways of feeding", sum(results, Metrics()), sum(noise.values(), Metrics()), precision)
+            ]
         else:
             budget = None if is_twin else self.options.max_kl
             checks = [
-                gate(prefix + scenario.name, found, noise[probe.far] + near if probe.far in scenario.rows and probe.far else near, "fp32", budget)
+                gate(
+                    prefix + scenario.name,
+                    found,
+                    noise[probe.far] + near if probe.far in scenario.rows and probe.far else near,
+                    "fp32",
+                    budget,
+                )
                 for scenario, found in zip(scenarios, results, strict=True)
             ]
         self.report.checks += checks
@@ -180,7 +197,9 @@ class _Run:
             rows = rows[:1]  # its loss is tiny, and the CPU is slow in half precision
         check, found = self.windows(f"{subject.precision}: held-out text", rows, subject)
         self.report.checks.append(check)
-        self.report.loss = Loss(subject.precision, found.count, found.kl, found.top1, *found.perplexities)
+        self.report.loss = Loss(
+            subject.label or subject.precision, found.count, found.kl, found.top1, *found.perplexities
+        )
 
     def windows(self, name: str, rows: list[Row], subject: Subject) -> tuple[Check, Metrics]:
         found, noise = Metrics(), Metrics()

@@ -99,7 +99,9 @@ def cut_at_sites(graph: Graph, sites: Iterable[str]) -> tuple[Graph, dict[str, s
     for node in nodes:
         node.input[:] = [forced.get(name, name) for name in node.input]
     cut = graph.with_nodes(nodes)
-    cut.model.graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in forced.values())
+    cut.model.graph.input.extend(
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in forced.values()
+    )
     final = max(index for index, node in enumerate(nodes) if node.op_type.endswith("Attention"))
     return cut, outputs, {site for site, index in last.items() if index > final}
 
@@ -110,7 +112,9 @@ def _with_biases_unfolded(nodes: Iterable[NodeProto]) -> list[NodeProto]:
     for node in map(deepcopy, nodes):
         if node.op_type == "SkipLayerNormalization" and len(node.input) == 5:
             owner = next(earlier.name for earlier in reversed(unfolded) if node.input[0] in earlier.output)
-            unfolded.append(helper.make_node("Add", [node.input[0], node.input.pop()], [f"{owner}+bias"], f"{owner}+bias"))
+            unfolded.append(
+                helper.make_node("Add", [node.input[0], node.input.pop()], [f"{owner}+bias"], f"{owner}+bias")
+            )
             node.input[0] = f"{owner}+bias"
         unfolded.append(node)
     return unfolded

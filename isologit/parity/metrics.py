@@ -45,7 +45,9 @@ class Metrics:
 
     @property
     def perplexities(self) -> tuple[float, float]:
-        ours, theirs = (math.exp(min(s / max(self.predicted, 1), 700)) for s in (self.surprise, self.reference_surprise))
+        ours, theirs = (
+            math.exp(min(s / max(self.predicted, 1), 700)) for s in (self.surprise, self.reference_surprise)
+        )
         return ours, theirs
 
 
@@ -96,7 +98,9 @@ def gate(name: str, found: Metrics, noise: Metrics, precision: str, max_kl: floa
     elif max_kl is None:
         kl_limit = max(_QUANTISED_KL_MARGIN * noise.kl, _KL_FLOOR)
     finite = math.isfinite(found.max_error)
-    limits = [(value, limit) for value, limit in ((found.max_error, error_limit), (found.kl, kl_limit)) if limit is not None]
+    limits = [
+        (value, limit) for value, limit in ((found.max_error, error_limit), (found.kl, kl_limit)) if limit is not None
+    ]
     measurable = all(math.isfinite(limit) for _, limit in limits)
     detail = "logits are not finite" if not finite else "" if measurable else f"the reference overflows in {precision}"
     passed = finite and measurable and all(value <= limit for value, limit in limits)

@@ -15,6 +15,7 @@ from isologit.export.cuda_rules import cuda_problems
 from isologit.export.names import PACKED, SCALES, parts
 from isologit.export.quantise.blocks import QuantisedMatrix
 from isologit.export.quantise.rotation import rotated, unrotated
+from isologit.export.target import BITS
 from isologit.formats.lazy import Tensors, concatenate
 from isologit.formats.onnx_file import attributes, read_graph
 from isologit.parity.graph_surgery import Graph, cut_at_sites, exact_twin, widened
@@ -48,7 +49,11 @@ class ForeignOnnxSubject(Subject):
         self.all_logits = gives_all_logits(model)
         cache_types = (value.type.tensor_type.elem_type for value in model.graph.input if value.name.startswith(PAST))
         self.activations = _FLOAT_NAMES.get(next(cache_types, 0), "fp32")
-        bits = [attributes(node).get("bits", 4) for node in model.graph.node if node.op_type in ("MatMulNBits", "GatherBlockQuantized")]
+        bits = [
+            attributes(node).get("bits", 4)
+            for node in model.graph.node
+            if node.op_type in ("MatMulNBits", "GatherBlockQuantized")
+        ]
         bits += [8 for node in model.graph.node if node.op_type in ("MatMulInteger", "DequantizeLinear")]
         self.precision = ("int4" if min(bits) <= 4 else "int8") if bits else self.activations
         if not artifact.manifest and has_fused_attention(model):
@@ -69,9 +74,13 @@ class OnnxSubject(ForeignOnnxSubject):
         assert artifact.manifest
         self.options = artifact.manifest.options
         self.config = manifest_model(artifact.manifest, artifact.folder)[1]
+        self.label = "mixed" if self.options.get("max_kl") and self.precision in BITS else None
         self.computed_weights = bool(self.options.get("rotated"))
         size = sum(tensor.nbytes for tensor in self.graph.initializers().values())
-        self.running, self.in_slices = self.graph, device == "cpu" and (size > WHOLE_GRAPH_BYTES or self.activations != "fp32")
+        self.running, self.in_slices = (
+            self.graph,
+            device == "cpu" and (size > WHOLE_GRAPH_BYTES or self.activations != "fp32"),
+        )
         if device == "cpu" and self.activations == "bf16":
             self.running, self.provider = widened(self.graph), f"{CPU} (the fp32 twin: it has no bf16)"
         if device == "cpu" and self.options.get("target") == "cuda":
@@ -105,7 +114,12 @@ class OnnxSubject(ForeignOnnxSubject):
 
     def stored(self, reference: Reference) -> dict[str, Stored]:
         expected, initializers = self.expected(reference), self.graph.initializers()
-        bits = {name: attributes(node)["bits"] for node in self.graph.model.graph.node if node.op_type == "MatMulNBits" for name in node.input[1:2]}
+        bits = {
+            name: attributes(node)["bits"]
+            for node in self.graph.model.graph.node
+            if node.op_type == "MatMulNBits"
+            for name in node.input[1:2]
+        }
         found: dict[str, Stored] = {}
         for name, tensor in initializers.items():
             if name.endswith(SCALES):
@@ -115,7 +129,9 @@ class OnnxSubject(ForeignOnnxSubject):
             if name.endswith(PACKED):
                 scales = initializers[name.removesuffix(PACKED) + SCALES]
                 width = bits.get(name) or self._gather_bits()
-                tensor = QuantisedMatrix((min(rows, tensor.shape[0]), shapes[0][-1]), width, tensor, scales).dequantised()
+                tensor = QuantisedMatrix(
+                    (min(rows, tensor.shape[0]), shapes[0][-1]), width, tensor, scales
+                ).dequantised()
             start = 0
             for part, shape in zip(parts(name), shapes, strict=True):
                 found[part] = Stored(tensor.rows(start, start + shape[0]) if tensor.shape[0] == rows else tensor, width)
@@ -126,14 +142,17 @@ class OnnxSubject(ForeignOnnxSubject):
         return found
 
     def _gather_bits(self) -> int:
-        return int(next(attributes(n)["bits"] for n in self.graph.model.graph.node if n.op_type == "GatherBlockQuantized"))
+        return int(
+            next(attributes(n)["bits"] for n in self.graph.model.graph.node if n.op_type == "GatherBlockQuantized")
+        )
 
     def settings(self) -> dict[str, Any]:
         """Read from the nodes, not from the manifest."""
         assert self.config
         nodes = [(node.op_type, attributes(node)) for node in self.graph.model.graph.node]
         epsilons = {values.get("epsilon", 1e-5) for kind, values in nodes if kind.endswith("Normalization")}
-        found: dict[str, Any] = {"norm_eps": max(epsilons, key=lambda eps: abs(eps - self.config.norm_eps), default=0.0)}  # type: ignore[union-attr]
+        claimed = self.config.norm_eps
+        found: dict[str, Any] = {"norm_eps": max(epsilons, key=lambda eps: abs(eps - claimed), default=0.0)}
         if windows := [values.get("local_window_size", -1) for kind, values in nodes if kind == "GroupQueryAttention"]:
             found["windows"] = [window if window > 0 else None for window in windows]
         else:
@@ -157,7 +176,9 @@ class OnnxSubject(ForeignOnnxSubject):
         if self.options.get("target") != "cuda":
             return []
         problems = cuda_problems(self.graph.model)
-        detail = problems[0] if problems else f"{len(self.graph.model.graph.node)} nodes have one for their types and shapes"
+        detail = (
+            problems[0] if problems else f"{len(self.graph.model.graph.node)} nodes have one for their types and shapes"
+        )
         return [Check("CUDA kernels", not problems, detail)]
 
     def trace(self, row: Row, forced: Trace) -> Trace:

@@ -9,6 +9,7 @@ import numpy as np
 
 from isologit.errors import InputError
 from isologit.formats.dtypes import Array
+from isologit.parity.report import Check
 from isologit.runtime.tokenizer import encode
 
 MAX_TEXT_TOKENS = 65536
@@ -84,14 +85,23 @@ def make_probe(tokenizer: Any, vocabulary: int, context: int, rotary: bool) -> P
     random = np.random.default_rng(0)
     ids: list[int] = random.integers(vocabulary, size=1024).tolist()
     if tokenizer is not None:
-        text = resources.files(__package__).joinpath("held_out.txt").read_text(encoding="utf-8")
-        ids = (encode(tokenizer, text, vocabulary) + ids)[:1024]
+        ids = (encode(tokenizer, _held_out_text(), vocabulary) + ids)[:1024]
     main, second = Row(tuple(ids[: min(64, context)])), Row(tuple(ids[170 : 170 + min(32, context)]))
     far = None
     if rotary and context > len(main.tokens):
         spots = np.sort(random.choice(min(context, _FARTHEST), len(second.tokens), replace=False))
         far = Row(main.tokens[: len(spots)], tuple(spots.tolist()))
     return Probe(main, second, far, windows(ids, context))
+
+
+def _held_out_text() -> str:
+    return resources.files(__package__).joinpath("held_out.txt").read_text(encoding="utf-8")
+
+
+def check_tokenizer(ours: Any, theirs: Any) -> Check:
+    """Equal logits are no use if the same text becomes other tokens."""
+    same = ours(_held_out_text(), verbose=False).input_ids == theirs(_held_out_text(), verbose=False).input_ids
+    return Check("tokenizer", same, "" if same else "it turns the same text into other ids than the source's")
 
 
 def windows(ids: Sequence[int], context: int) -> list[Row]:
@@ -104,5 +114,7 @@ def text_rows(text: str, tokenizer: Any, vocabulary: int, context: int) -> list[
         raise InputError("--text needs a tokenizer, and neither the artifact nor its source has one. Leave it out.")
     ids = encode(tokenizer, text[: 32 * MAX_TEXT_TOKENS], vocabulary)
     if not text.strip() or len(ids) > MAX_TEXT_TOKENS or len(text) > 32 * MAX_TEXT_TOKENS:
-        raise InputError(f"--text is {'too long' if text.strip() else 'empty'}. Give from 1 to {MAX_TEXT_TOKENS:,} tokens.")
+        raise InputError(
+            f"--text is {'too long' if text.strip() else 'empty'}. Give from 1 to {MAX_TEXT_TOKENS:,} tokens."
+        )
     return windows(ids, context)

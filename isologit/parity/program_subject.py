@@ -21,7 +21,9 @@ class ProgramSubject(Subject):
 
     def __init__(self, runner: ProgramRunner) -> None:
         self.runner, self.provider, self.config = runner, runner.provider, runner.config
-        self.precision = self.activations = next(name for name, kind in FLOATS.items() if torch_dtype(kind) == runner.dtype)
+        self.precision = self.activations = next(
+            name for name, kind in FLOATS.items() if torch_dtype(kind) == runner.dtype
+        )
 
     def play(self, scenarios: Sequence[Scenario]) -> Played:
         return list(play_on(self.runner, scenarios))
@@ -41,7 +43,9 @@ class ProgramSubject(Subject):
         twin.runner, runner.step, runner.dtype, runner.mask = runner, None, torch.float32, torch.empty(0)
         runner.module = module = deepcopy(self.runner.module)
         for node in module.graph.nodes:
-            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), lambda x: torch.float32 if x is half else x)
+            node.args, node.kwargs = fx.node.map_aggregate(
+                (node.args, node.kwargs), lambda x: torch.float32 if x is half else x
+            )
         module.recompile()
         for name, parameter in module.named_parameters():
             source = exact.get(name.removeprefix("model."))

@@ -50,7 +50,12 @@ def open_reference(source: Checkpoint) -> Reference:
     base = read_checkpoint(location) if source.adapter else source
     dtypes = {tensor.dtype for tensor in base.tensors.values()}
     stored = dtypes.pop() if len(dtypes) == 1 else FP64 if FP64 in dtypes else FP32
-    model = Upstream(location.folder, torch_dtype(stored), source.adapter and source.adapter.folder, source.config.vocab_size)
+    model = Upstream(
+        location.folder,
+        torch_dtype(stored),
+        source.adapter.folder if source.adapter else None,
+        source.config.vocab_size,
+    )
     if source.adapter:  # peft never forms the merged weights; its logits are what proves ours
         return Reference(f"{name} (peft)", model, source)
     architecture, tensors = source.architecture, hf_names(source.architecture, model.weights, location.folder)

@@ -46,9 +46,16 @@ def run_in_slices(graph: Graph, scripts: Sequence[Sequence[Values]], wanted: Seq
             for values in script:
                 feed = {name: values[name] for name in read if name in values} | weights | cache
                 if session is None:
-                    inputs = [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), None) for n, v in feed.items()]
-                    part = helper.make_graph(piece, "slice", inputs, list(map(helper.make_empty_tensor_value_info, outputs)), constants)
-                    model = helper.make_model(part, opset_imports=graph.model.opset_import, ir_version=graph.model.ir_version)
+                    inputs = [
+                        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), None)
+                        for n, v in feed.items()
+                    ]
+                    part = helper.make_graph(
+                        piece, "slice", inputs, list(map(helper.make_empty_tensor_value_info, outputs)), constants
+                    )
+                    model = helper.make_model(
+                        part, opset_imports=graph.model.opset_import, ir_version=graph.model.ir_version
+                    )
                     session = open_session(model.SerializeToString(), data_folder=graph.path.parent)
                 with runtime_errors("run"):
                     values |= zip(outputs, session.run(outputs, feed), strict=True)

@@ -33,6 +33,7 @@ class Subject(ABC):
     provider: str
     precision = "fp32"
     activations = "fp32"
+    label: str | None = None  # for the precision, where it is a mix
     config: Config | None = None  # what it claims to be
     has_cache = takes_positions = False
     takes_left_padding = all_logits = True
@@ -88,7 +89,11 @@ class CheckpointSubject(Subject):
         self.model: TorchModel
         if checkpoint.format == "hf":
             loaded = open_reference(checkpoint)
-            self.model, self.checkpoint, self.provider = loaded.model, loaded.checkpoint, f"transformers ({device.type})"
+            self.model, self.checkpoint, self.provider = (
+                loaded.model,
+                loaded.checkpoint,
+                f"transformers ({device.type})",
+            )
             self.model.device = device
         else:
             self.model, self.provider, self.has_cache = NativeModel(checkpoint, device), f"torch ({device.type})", True

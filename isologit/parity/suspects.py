@@ -10,7 +10,7 @@ import numpy as np
 from isologit.convert.table import PairRows
 from isologit.errors import InputError
 from isologit.export.names import is_within
-from isologit.formats.dtypes import BF16, FP16, short_name
+from isologit.formats.dtypes import BF16, FP16
 from isologit.formats.lazy import LazyTensor, Tensors, from_array
 from isologit.models.config import Config, ModelArgs, RopeScaling
 
@@ -53,8 +53,8 @@ def tensor_faults(name: str, module: str, tensors: Tensors, config: Config) -> I
             yield f"{short} has its rows reordered, as only wq and wk should", pairs.forward(tensor)
     yield f"{short} is all zeros", tensor.map(np.zeros_like)
     yield f"{short} is all ones", tensor.map(np.ones_like)
-    for half in (FP16, BF16):
-        yield f"{short} was rounded to {short_name(half)}", tensor.map(lambda x, half=half: x.astype(half).astype(x.dtype))  # type: ignore[misc]
+    yield f"{short} was rounded to fp16", tensor.map(lambda x: x.astype(FP16).astype(x.dtype))
+    yield f"{short} was rounded to bf16", tensor.map(lambda x: x.astype(BF16).astype(x.dtype))
 
 
 def module_faults(module: str, tensors: Tensors, config: Config) -> Iterator[tuple[str, Tensors]]:
@@ -63,13 +63,19 @@ def module_faults(module: str, tensors: Tensors, config: Config) -> Iterator[tup
     if turned := [name for name in own if label(name, module).partition(".")[0] in _REORDERED]:
         pairs = PairRows(config.head_size)
         for turn in (pairs.forward, pairs.inverse):
-            yield "RoPE pairs the wrong channels (halves, not neighbours)", {name: turn(tensors[name]) for name in turned}
+            yield (
+                "RoPE pairs the wrong channels (halves, not neighbours)",
+                {name: turn(tensors[name]) for name in turned},
+            )
     for index, name in enumerate(own):
         for description, tensor in tensor_faults(name, module, tensors, config):
             yield description, {name: tensor}
         for other in own[index + 1 :]:
             if tensors[other].shape == tensors[name].shape:
-                yield f"{label(name, module)} and {label(other, module)} are swapped", {name: tensors[other], other: tensors[name]}
+                yield (
+                    f"{label(name, module)} and {label(other, module)} are swapped",
+                    {name: tensors[other], other: tensors[name]},
+                )
 
 
 def config_faults(config: Config, claims: Mapping[str, Any]) -> Iterator[tuple[str, Config]]:
@@ -95,7 +101,13 @@ def describe_setting(key: str, found: Any, right: Any) -> str:
             return f"{value.rope_type} with factor {value.factor:g}"
         if isinstance(value, list):
             return " and ".join(dict.fromkeys(map(spelled, value)))
-        return "none" if value is None else f"{value:g}" if isinstance(value, float) else _ACTIVATIONS.get(value, str(value))
+        return (
+            "none"
+            if value is None
+            else f"{value:g}"
+            if isinstance(value, float)
+            else _ACTIVATIONS.get(value, str(value))
+        )
 
     name = {**_LABELS, "rope_scaling": "the RoPE scaling", "windows": "the sliding window"}.get(key, key)
     return f"{name} is {spelled(found)}, and should be {spelled(right)}"

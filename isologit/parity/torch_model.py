@@ -45,7 +45,7 @@ class TorchModel(ABC):
         width = max(len(tokens) for tokens, _ in rows)
 
         def batch(lists: Sequence[Sequence[int]]) -> Tensor:
-            return torch.tensor([[*items, *items[-1:] * (width - len(items))] for items in lists], device=self.device)
+            return torch.tensor([[*items, *[items[-1]] * (width - len(items))] for items in lists], device=self.device)
 
         positions = batch([positions or list(range(len(tokens))) for tokens, positions in rows])
         with self.running(arithmetic):
@@ -87,7 +87,9 @@ class TorchModel(ABC):
                 if isinstance(value, Tensor) and value.is_floating_point():
                     peaks[site] = max(peaks.get(site, 0.0), float(value.max()), -float(value.min()))
 
-        watched = {f"{site}/{name}": part for site, module in self.sites.items() for name, part in module.named_modules()}
+        watched = {
+            f"{site}/{name}": part for site, module in self.sites.items() for name, part in module.named_modules()
+        }
         with _hooked(watched, note):
             yield peaks
 

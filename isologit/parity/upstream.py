@@ -4,6 +4,8 @@ Two matching mistakes would cancel, so this file shares no reader, table or conf
 """
 
 import json
+import logging
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,7 +23,8 @@ from isologit.formats.mapped import lazy_views
 from isologit.parity.torch_model import TorchModel
 from isologit.runtime.streaming import EXACT, Arithmetic
 
-_WRAPPERS = {r"(?:_orig_mod|(?<![\w])module|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.": ""}
+_WRAPPER = r"(?:(?:_orig_mod|module|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.)+"
+_UNWRAP = {f"^{_WRAPPER}": "", rf"\.{_WRAPPER}": "."}
 # Native path to transformers' path: before the blocks, the blocks, inside one, and after them.
 _GPT2_SITES = (
     {"tok_emb": "transformer.wte", "pos_emb": "transformer.wpe"},
@@ -32,31 +35,54 @@ _GPT2_SITES = (
 _LLAMA_SITES = (
     {"tok_embeddings": "model.embed_tokens"},
     ("layers", "model.layers"),
-    {"attention_norm": "input_layernorm", "attention": "self_attn", "ffn_norm": "post_attention_layernorm", "feed_forward": "mlp"},
+    {
+        "attention_norm": "input_layernorm",
+        "attention": "self_attn",
+        "ffn_norm": "post_attention_layernorm",
+        "feed_forward": "mlp",
+    },
     {"norm": "model.norm", "output": "lm_head"},
 )
 
 
 def load_transformers(folder: Path, dtype: torch.dtype, attention: str | None = None) -> Any:
     """In the stored type the weights are only memory-mapped."""
-    with _quiet():
+    with _quiet(), tempfile.TemporaryDirectory() as scratch:
         try:
             config = _read_config(folder)
-            model, loading = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-                folder,
+            model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            model, loading = model_class.from_pretrained(
+                _plain_folder(folder, Path(scratch)),
                 config=config,
                 generation_config=transformers.GenerationConfig(),
                 dtype=dtype,
                 attn_implementation=attention,
-                key_mapping=_WRAPPERS,
+                key_mapping=_UNWRAP,
                 weights_only=True,
                 output_loading_info=True,
             )
         except Exception as error:
-            raise InputError(f"transformers cannot load {folder}: {first_line(error)}. Correct that, or use --no-verify.") from None
+            raise InputError(
+                f"transformers cannot load {folder}: {first_line(error)}. Correct that, or use --no-verify."
+            ) from None
     if missing := sorted(loading["missing_keys"]):
         raise InputError(f"transformers finds no {missing[0]} in {folder}. Rename the tensors, or use --no-verify.")
     return model.eval()
+
+
+def _plain_folder(folder: Path, scratch: Path) -> Path:
+    """transformers cannot read an index with a byte-order mark, and would apply an adapter that lies beside the model."""
+    indexes = {path.name: path.read_bytes() for path in folder.glob("*.index.json")}
+    if all(content.startswith(b'{\n  "metadata"') for content in indexes.values()) and not any(
+        folder.glob("adapter_*")
+    ):
+        return folder
+    for path in folder.iterdir():
+        if path.name in indexes:
+            (scratch / path.name).write_text(json.dumps({"metadata": {}} | json.loads(indexes[path.name])))
+        elif not path.name.startswith("adapter_"):
+            (scratch / path.name).symlink_to(path.absolute())
+    return scratch
 
 
 def _read_config(folder: Path) -> Any:
@@ -94,7 +120,7 @@ def _quiet() -> Iterator[None]:
         restore.callback(log.set_verbosity, log.get_verbosity())
         if log.is_progress_bar_enabled():
             restore.callback(log.enable_progress_bar)
-        log.set_verbosity(log.CRITICAL)
+        log.set_verbosity(logging.CRITICAL)
         log.disable_progress_bar()
         yield
 
@@ -117,7 +143,9 @@ class Upstream(TorchModel):
         try:
             from peft import LoraConfig, PeftModel
         except ImportError:
-            raise InputError("An adapter is verified against peft. Install it (pip install peft), or use --no-verify.") from None
+            raise InputError(
+                "An adapter is verified against peft. Install it (pip install peft), or use --no-verify."
+            ) from None
         with _quiet():
             if rows and rows != self.config.vocab_size:
                 self.model.resize_token_embeddings(rows, mean_resizing=False)
@@ -130,7 +158,9 @@ class Upstream(TorchModel):
     def call(self, tokens: Tensor, positions: Tensor) -> Tensor:
         # Without a mask, transformers takes a jump in the positions for the start of another packed sequence.
         mask = torch.ones_like(tokens)
-        logits: Tensor = self.model(input_ids=tokens, attention_mask=mask, position_ids=positions, use_cache=False).logits
+        logits: Tensor = self.model(
+            input_ids=tokens, attention_mask=mask, position_ids=positions, use_cache=False
+        ).logits
         return logits
 
     @contextmanager
@@ -161,5 +191,7 @@ class Upstream(TorchModel):
     def rope(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:
         if not hasattr(self.model.base_model, "rotary_emb"):
             return None
-        cos, sin = (table[0].chunk(2, -1)[0] for table in self.model.base_model.rotary_emb(torch.zeros(()), positions[None]))
+        cos, sin = (
+            table[0].chunk(2, -1)[0] for table in self.model.base_model.rotary_emb(torch.zeros(()), positions[None])
+        )
         return cos, sin

@@ -29,11 +29,15 @@ def bad_rows(name: str, stored: Stored, expected: LazyTensor, computed: bool = F
         yield 0
     elif stored.bits or computed or name in ROPE_TABLES:
         for start, stop in expected.spans():
-            actual, wanted = (side.read(start, stop).astype(FP32).reshape(stop - start, -1) for side in (tensor, expected))
+            actual, wanted = (
+                side.read(start, stop).astype(FP32).reshape(stop - start, -1) for side in (tensor, expected)
+            )
             yield from (start + np.flatnonzero(~_close(name, stored, actual, wanted, start))).tolist()
     else:
         with np.errstate(over="ignore"):
-            yield from differing_rows(tensor, expected.map(lambda rows: rows.astype(tensor.dtype, copy=False), tensor.dtype))
+            yield from differing_rows(
+                tensor, expected.map(lambda rows: rows.astype(tensor.dtype, copy=False), tensor.dtype)
+            )
 
 
 def _close(name: str, stored: Stored, actual: Array, wanted: Array, start: int) -> Array:
@@ -67,7 +71,9 @@ def check_weights(stored: dict[str, Stored], expected: Tensors, computed: bool) 
             differing.append(name)
     if differing:
         return Check("weights", False, f"differ: {fold_layers(differing, 4)}"), differing
-    exact = not computed and not any(s.bits or is_lossy(s.tensor, expected.get(n)) for n, s in stored.items() if n not in ROPE_TABLES)
+    exact = not computed and not any(
+        s.bits or is_lossy(s.tensor, expected.get(n)) for n, s in stored.items() if n not in ROPE_TABLES
+    )
     how = "identical" if exact else "as near as their type allows"
     return Check("weights", True, f"{len(verdicts)} tensors, {how}"), []
 

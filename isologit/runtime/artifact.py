@@ -53,14 +53,34 @@ def open_artifact(location: Location) -> Artifact:
     if is_onnx and (folder / _GENAI_CONFIG).exists():
         match read_json(folder, _GENAI_CONFIG):
             case {"model": {"vocab_size": rows, "context_length": context, "decoder": {"head_size": head}} as model}:
-                sizes = coerce(rows, Vocabulary, "vocab_size"), coerce(context, Positions, "context_length"), coerce(head, Width, "head_size")
+                sizes = (
+                    coerce(rows, Vocabulary, "vocab_size"),
+                    coerce(context, Positions, "context_length"),
+                    coerce(head, Width, "head_size"),
+                )
                 return Artifact(location, "onnx", None, str(model.get("type")), *sizes, token_ids(model))
-        raise InputError(f"{folder / _GENAI_CONFIG} lacks vocab_size, context_length or head_size. Export the model again.")
-    if not is_onnx and not (folder / CONFIG).exists():
+        raise InputError(
+            f"{folder / _GENAI_CONFIG} lacks vocab_size, context_length or head_size. Export the model again."
+        )
+    if is_onnx:  # another tool's export is judged by what it computes, so only its sizes are read
+        hf = read_json(folder, CONFIG)
+
+        def size(hint: Any, *keys: str) -> int:
+            return int(coerce(next((hf[key] for key in keys if hf.get(key)), None), hint, keys[0]))
+
+        head = hf.get("head_dim") or size(Width, "hidden_size", "n_embd") // size(
+            Width, "num_attention_heads", "n_head"
+        )
+        sizes = (
+            size(Vocabulary, "vocab_size"),
+            size(Positions, "max_position_embeddings", "n_positions"),
+            coerce(head, Width, "head_dim"),
+        )
+        return Artifact(location, "onnx", None, str(hf.get("model_type")), *sizes, token_ids(hf))
+    if not (folder / CONFIG).exists():
         read_checkpoint(location)  # raises, with the next step for this kind of folder
     architecture, config, tokens = read_hf_config(folder)
-    kind = "onnx" if is_onnx else "checkpoint"
-    return Artifact(location, kind, None, architecture.name, *_sizes(config), tokens)
+    return Artifact(location, "checkpoint", None, architecture.name, *_sizes(config), tokens)
 
 
 def _sizes(config: Config) -> tuple[int, int, int]:

@@ -73,7 +73,9 @@ class Decoding:
         if not all(prompts):
             raise InputError("A prompt is empty, and the model has no start token. Give it some text.")
         if longest > self.context_length:
-            raise InputError(f"The prompt has {longest} tokens, and the model {self.context_length} positions. Shorten it.")
+            raise InputError(
+                f"The prompt has {longest} tokens, and the model {self.context_length} positions. Shorten it."
+            )
         if count < 1:
             raise InputError(f"--max-new-tokens is {count}. Give 1 or more.")
         if (needed := longest + count - 1) > self.context_length:

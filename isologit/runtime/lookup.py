@@ -57,7 +57,9 @@ class Drafter:
     def _search(self) -> None:
         found = (self.followers.get(tuple(self.tokens[-length:])) for length in _KEY_LENGTHS)
         self.source, self.matched = next((source for source in found if source), 0), 0
-        while self.matched < self.source and self.tokens[self.source - self.matched - 1] == self.tokens[-self.matched - 1]:
+        while (
+            self.matched < self.source and self.tokens[self.source - self.matched - 1] == self.tokens[-self.matched - 1]
+        ):
             self.matched += 1
             if self.matched == len(self.hits):
                 break

@@ -1,6 +1,5 @@
 """Reference modules built from checkpoints, and the runner for them."""
 
-
 import torch
 from torch import Tensor
 
@@ -18,7 +17,9 @@ def torch_device(name: str | torch.device) -> torch.device:
     except RuntimeError:
         raise InputError(f"{name!r} is not a device. Use cpu or cuda.") from None
     if device.type == "cuda" and not torch.cuda.is_available():
-        missing = "no GPU or driver was found" if torch.version.cuda else f"torch {torch.__version__} is built without it"
+        missing = (
+            "no GPU or driver was found" if torch.version.cuda else f"torch {torch.__version__} is built without it"
+        )
         raise InputError(f"CUDA was asked for, but {missing}. Install what is missing, or use --device cpu.")
     return device
 

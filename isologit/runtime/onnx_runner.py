@@ -19,8 +19,8 @@ def has_fused_attention(model: onnx.ModelProto) -> bool:
 
 
 def gives_all_logits(model: onnx.ModelProto) -> bool:
-    dims = next((output.type.tensor_type.shape.dim for output in model.graph.output if output.name == "logits"), [])
-    return len(dims) != 3 or dims[1].dim_value != 1
+    shapes = (output.type.tensor_type.shape.dim for output in model.graph.output if output.name == "logits")
+    return not any(len(dims) == 3 and dims[1].dim_value == 1 for dims in shapes)
 
 
 def onnx_runner(path: Path, model: onnx.ModelProto, device: str, head_size: int) -> "GrowingRunner":
@@ -43,7 +43,7 @@ class GrowingRunner:
             problem = f"has the input {unknown[0]!r}" if unknown else "lacks logits or a KV cache"
             raise InputError(f"{path} {problem}. Export it as a decoder with a cache (text-generation-with-past).")
         self.head_size = self.inputs[self.past[0]].shape.dim[3].dim_value or head_size
-        # A graph that takes positions from us is another tool's, and may copy to the host, which capture forbids.
+        # Another tool's graph may copy to the host, which capture forbids.
         self.replays = self.replays and device == "cuda" and model.producer_name == "isologit"
         self.session = open_session(path, device, cuda_graph=self.replays)
         self.provider = self.session.get_providers()[0]

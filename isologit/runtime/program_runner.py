@@ -62,7 +62,9 @@ def _load_compiled(path: str, program: ExportedProgram) -> Any:
 class ProgramRunner:
     all_logits = True
 
-    def __init__(self, program: ExportedProgram, config: Config, device: torch.device, step: Callable[..., Tensor] | None) -> None:
+    def __init__(
+        self, program: ExportedProgram, config: Config, device: torch.device, step: Callable[..., Tensor] | None
+    ) -> None:
         self.program, self.config, self.device, self.step = program, config, device, step
         self.module = program.module()
         self.dtype = next(iter(program.state_dict.values())).dtype

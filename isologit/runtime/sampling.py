@@ -35,7 +35,9 @@ class Sampling:
     def choose(self, logits: Array, random: np.random.Generator) -> int:
         best = int(logits.argmax())  # a NaN counts as the largest
         if not math.isfinite(logits[best]):
-            raise InputError("The model gave a logit that is not finite. Run `isologit verify` on it to find the cause.")
+            raise InputError(
+                "The model gave a logit that is not finite. Run `isologit verify` on it to find the cause."
+            )
         if self.greedy:
             return best
         ids = np.arange(len(logits))

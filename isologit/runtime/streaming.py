@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,14 +28,19 @@ class Arithmetic:
 
 
 EXACT = Arithmetic()
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 @contextmanager
 def streamed(
-    model: nn.Module, weights: Mapping[str, LazyTensor], arithmetic: Arithmetic = EXACT, device: torch.device = _CPU
+    model: nn.Module,
+    weights: Mapping[str, LazyTensor],
+    arithmetic: Arithmetic = EXACT,
+    device: torch.device = _CPU,
+    product: Product = F.linear,
 ) -> Iterator[None]:
     """Within the block, `model` reads its parameters from `weights`. Its own are ignored, and may be on meta."""
-    stream = _Stream(arithmetic, device)
+    stream = _Stream(arithmetic, device, product)
     with ExitStack() as undo:
         for path, module in model.named_modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
@@ -50,15 +56,18 @@ def streamed(
 
 
 class _Stream:
-    def __init__(self, arithmetic: Arithmetic, device: torch.device) -> None:
+    def __init__(self, arithmetic: Arithmetic, device: torch.device, product: Product) -> None:
         self.arithmetic, self.device = arithmetic, device
+        self.product = product
         self.wide = torch.promote_types(arithmetic.dtype, torch.float32)
 
     def forward_for(self, module: nn.Module, weight: LazyTensor) -> Callable[[Tensor], Tensor] | None:
         if isinstance(module, nn.Embedding):
             return partial(self.look_up, weight)
         if isinstance(module, nn.Linear):
-            return partial(self.multiply, module, lambda: (to_torch(weight.read(*s)) for s in weight.spans(_CHUNK_BYTES)))
+            return partial(
+                self.multiply, module, lambda: (to_torch(weight.read(*s)) for s in weight.spans(_CHUNK_BYTES))
+            )
         if type(module).__name__ == "Conv1D":  # transformers' GPT-2 stores (in, out)
             return partial(self.multiply, module, lambda: iter([to_torch(weight.whole()).T]))
         return None
@@ -72,10 +81,10 @@ class _Stream:
         rows = np.concatenate([weight.read(row, row + 1) for row in distinct.tolist()])
         return self.prepare(to_torch(rows)).to(self.arithmetic.dtype)[where]
 
-    def multiply(self, module: nn.Module, chunks: Callable[[], Iterator[Tensor]], x: Tensor) -> Tensor:
+    def multiply(self, module: Any, chunks: Callable[[], Iterator[Tensor]], x: Tensor) -> Tensor:
         x = x.to(self.wide)
         if self.arithmetic.round_input:
             x = self.arithmetic.round_input(x)
-        pieces = [F.linear(x, self.prepare(chunk)) for chunk in chunks()]
+        pieces = [self.product(x, self.prepare(chunk)) for chunk in chunks()]
         out = pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
         return (out if module.bias is None else out + module.bias).to(self.arithmetic.dtype)

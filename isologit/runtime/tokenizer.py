@@ -15,7 +15,7 @@ def load_tokenizer(files: dict[str, Path], model_type: str | None) -> Any:
         return None
     from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
-    config = CONFIG_MAPPING[model_type]() if model_type in CONFIG_MAPPING else PreTrainedConfig()
+    config = CONFIG_MAPPING[model_type]() if model_type and model_type in CONFIG_MAPPING else PreTrainedConfig()
     with tempfile.TemporaryDirectory() as clean:  # transformers then sees no file that we have not checked
         copy_side_files(files, Path(clean))
         try:
@@ -30,7 +30,9 @@ def encode(tokenizer: Any, text: str, vocabulary: int, special_tokens: bool = Tr
         raise InputError("The text is not valid Unicode. Give it as UTF-8.")
     ids: list[int] = tokenizer(text, add_special_tokens=special_tokens, verbose=False).input_ids
     if max(ids, default=0) >= vocabulary:
-        raise InputError(f"The tokenizer gives id {max(ids)}, and the model has {vocabulary} rows. Use its own tokenizer.")
+        raise InputError(
+            f"The tokenizer gives id {max(ids)}, and the model has {vocabulary} rows. Use its own tokenizer."
+        )
     return ids
 
 

@@ -10,7 +10,8 @@ from isologit.errors import InputError
 from isologit.formats.files import member, read_json
 from isologit.formats.hub import Location
 from isologit.formats.lazy import LazyTensor, Tensors, concatenate
-from isologit.formats.shards import read_weight_file
+from isologit.formats.manifest import has_manifest
+from isologit.formats.shards import read_weight_file, read_weights
 
 _WRAPPING_KEYS = ("model_state_dict", "model", "state_dict")
 _RENAMES = {r"^model\.": "", r"\.qkv_linear\.": ".", r"^lm_head\.(?=weight$)": "output."}
@@ -37,6 +38,8 @@ def read_training_files(location: Location) -> TrainingFiles:
     shards = sorted(folder.glob("consolidated.*.pth")) or sorted(folder.glob("consolidated.safetensors"))
     if shards and (not file or file in shards or file.name == _PARAMS):
         return _read_meta(folder, shards)
+    if not file and has_manifest(folder):
+        return TrainingFiles("state dict", read_weights(folder))
     if not file:
         found = sorted(path.name for path in folder.iterdir() if path.suffix in (".pt", ".pth", ".safetensors", ".bin"))
         if len(found) != 1:
@@ -77,5 +80,7 @@ def _read_meta(folder: Path, paths: list[Path]) -> TrainingFiles:
     tensors = {name: joined(name) for name in shards[0]}
     queries = tensors.get("layers.0.attention.wq.weight")
     if queries and "head_dim" not in params and len(set(queries.shape)) > 1:
-        raise InputError(f"{folder} has {len(shards)} consolidated file(s), which hold only part of the model. Copy the rest.")
+        raise InputError(
+            f"{folder} has {len(shards)} consolidated file(s), which hold only part of the model. Copy the rest."
+        )
     return TrainingFiles("meta", tensors, params)

@@ -17,7 +17,17 @@ PAIRING = "rope_pairs"
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 # (dim, layers) of the published models with use_scaled_rope, which is only a flag.
 _PUBLISHED_FACTORS = {(2048, 16): 32, (3072, 28): 32, (4096, 32): 8, (8192, 80): 8, (16384, 126): 8}
-_META_KEYS = ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "norm_eps", "rope_theta", "max_seq_len", "sliding_window")
+_META_KEYS = (
+    "dim",
+    "n_layers",
+    "n_heads",
+    "n_kv_heads",
+    "head_dim",
+    "norm_eps",
+    "rope_theta",
+    "max_seq_len",
+    "sliding_window",
+)
 _META_DERIVED = ("vocab_size", "multiple_of", "ffn_dim_multiplier", "hidden_dim", "use_scaled_rope", "max_batch_size")
 
 
@@ -38,7 +48,10 @@ def infer(files: TrainingFiles, tensors: Tensors, given: Mapping[str, Any], wher
         found = _llama(files, shapes, given)
     elif "tok_emb.weight" in tensors:
         found = _book(shapes)
-    elif "transformer.wte.weight" in tensors and shapes.of("transformer.h.0.attn.c_attn.weight")[0] > shapes.of("transformer.wte.weight")[1]:
+    elif (
+        "transformer.wte.weight" in tensors
+        and shapes.of("transformer.h.0.attn.c_attn.weight")[0] > shapes.of("transformer.wte.weight")[1]
+    ):
         found = _nanogpt(files, shapes)
     else:
         first = next(iter(tensors), "no tensors")
@@ -66,7 +79,9 @@ class _Shapes:
         return self.tensors[name].shape
 
     def layers(self, blocks: str) -> int:
-        return 1 + max((int(m[1]) for name in self.tensors if (m := re.match(rf"{blocks}\.([0-9]{{1,6}})\.", name))), default=0)
+        return 1 + max(
+            (int(m[1]) for name in self.tensors if (m := re.match(rf"{blocks}\.([0-9]{{1,6}})\.", name))), default=0
+        )
 
 
 def _native(architecture: Architecture[Any]) -> Callable[[Any], list[Row]]:
@@ -76,7 +91,9 @@ def _native(architecture: Architecture[Any]) -> Callable[[Any], list[Row]]:
 def _book(shapes: _Shapes) -> Inference:
     """The class fixes the epsilon and the GELU."""
     if "out_head.bias" in shapes.tensors:
-        raise InputError(f"{shapes.where} is a classifier: its out_head has a bias. Import the language model that it came from.")
+        raise InputError(
+            f"{shapes.where} is a classifier: its out_head has a bias. Import the language model that it came from."
+        )
     vocabulary, dim = shapes.of("tok_emb.weight")
     values = {
         "vocab_size": vocabulary,
@@ -86,7 +103,9 @@ def _book(shapes: _Shapes) -> Inference:
         "hidden_dim": shapes.of("trf_blocks.0.ff.layers.0.weight")[0],
         "qkv_bias": "trf_blocks.0.att.W_query.bias" in shapes.tensors,
     }
-    return Inference("LLMs-from-scratch", ARCHITECTURES["gpt2"], values, _native(ARCHITECTURES["gpt2"]), {"n_heads": "N"})
+    return Inference(
+        "LLMs-from-scratch", ARCHITECTURES["gpt2"], values, _native(ARCHITECTURES["gpt2"]), {"n_heads": "N"}
+    )
 
 
 def _nanogpt(files: TrainingFiles, shapes: _Shapes) -> Inference:
@@ -125,12 +144,18 @@ def _llama(files: TrainingFiles, shapes: _Shapes, given: Mapping[str, Any]) -> I
         "mlp_bias": f"{first}feed_forward.w1.bias" in tensors,
         "qk_norm": f"{first}attention.q_norm.weight" in tensors,
     }
-    found = Inference("torch DCP" if files.container == "dcp" else "Llama state dict", ARCHITECTURES["llama"], values, lambda _: [])
+    found = Inference(
+        "torch DCP" if files.container == "dcp" else "Llama state dict", ARCHITECTURES["llama"], values, lambda _: []
+    )
     if files.container == "meta":
         _read_params(found, files.settings, given)
     elif (table := tensors.get("freqs_cis")) and len(table.shape) == 2 and table.size:
         found.format = "ezpz DCP" if files.container == "dcp" else "ezpz"
-        values |= {"head_dim": 2 * table.shape[1], "max_seq_len": max(1, table.shape[0] // 2), "rope_theta": stored_theta(table)}
+        values |= {
+            "head_dim": 2 * table.shape[1],
+            "max_seq_len": max(1, table.shape[0] // 2),
+            "rope_theta": stored_theta(table),
+        }
         if values["rope_theta"] is None:  # the table is scaled, or a cast took its imaginary part
             found.needed |= {"rope_theta": "X"}
         if "norm_eps" not in given:
@@ -139,13 +164,23 @@ def _llama(files: TrainingFiles, shapes: _Shapes, given: Mapping[str, Any]) -> I
         found.needed |= {"rope_theta": "X", "rope_scaling": "none|llama3:FACTOR|JSON", "norm_eps": "X"}
     if "max_seq_len" not in values and "max_seq_len" not in given:
         values["max_seq_len"] = 131072 if given.get("rope_scaling", values.get("rope_scaling")) else 4096
-        found.assumed.append(f"The context length is not stored, so it is {values['max_seq_len']}. Change it with --set max_seq_len=N.")
+        found.assumed.append(
+            f"The context length is not stored, so it is {values['max_seq_len']}. Change it with --set max_seq_len=N."
+        )
     if values["qk_norm"]:
         values["head_dim"] = tensors[f"{first}attention.q_norm.weight"].size
     _count_heads(found, shapes, {**values, **given})
 
     windowed = given.get("sliding_window", values.get("sliding_window"))
-    family = "qwen3" if values["qk_norm"] else "qwen2" if values["qkv_bias"] > values["out_bias"] else "mistral" if windowed else "llama"
+    family = (
+        "qwen3"
+        if values["qk_norm"]
+        else "qwen2"
+        if values["qkv_bias"] > values["out_bias"]
+        else "mistral"
+        if windowed
+        else "llama"
+    )
     found.architecture = architecture = ARCHITECTURES[family]
     # torchtitan's Qwen3 has Hugging Face's row order under the same names, and nothing in the file says so.
     if values["qk_norm"]:
@@ -156,7 +191,10 @@ def _llama(files: TrainingFiles, shapes: _Shapes, given: Mapping[str, Any]) -> I
     def rows(config: Any) -> list[Row]:
         kept = PairRows if pairing == "halves" else ()
         table = architecture.rows(config)
-        return [Row(row.natives[0], row.natives, row.shape, row.transform if isinstance(row.transform, kept) else SAME) for row in table]
+        return [
+            Row(row.natives[0], row.natives, row.shape, row.transform if isinstance(row.transform, kept) else SAME)
+            for row in table
+        ]
 
     found.rows = rows
     return found
@@ -181,7 +219,9 @@ def _read_params(found: Inference, params: Mapping[str, Any], given: Mapping[str
     if "norm_eps" not in values:
         found.needed["norm_eps"] = "X"
     if params.get("use_scaled_rope") and "rope_scaling" not in given:
-        published = (factor for shape, factor in _PUBLISHED_FACTORS.items() if shape == (values["dim"], values["n_layers"]))
+        published = (
+            factor for shape, factor in _PUBLISHED_FACTORS.items() if shape == (values["dim"], values["n_layers"])
+        )
         if (factor := next(published, None)) and values["vocab_size"] == 128256:
             values["rope_scaling"] = llama3_scaling(factor)
             found.assumed.append(f"RoPE is scaled by {factor}, as in the published Llama of this shape.")

@@ -15,6 +15,7 @@ from isologit.errors import InputError
 from isologit.formats.hub import Location
 from isologit.formats.lazy import equal
 from isologit.formats.manifest import has_manifest, read_manifest
+from isologit.formats.side_files import side_files
 from isologit.models.config import ModelArgs
 from isologit.models.settings import build
 from isologit.terminal import notice
@@ -25,10 +26,11 @@ def read_training_checkpoint(location: Location, settings: Mapping[str, Any]) ->
     files = read_training_files(location)
     tensors = files.tidied(where)
     given = {key: _parse(value) if isinstance(value, str) else value for key, value in settings.items()}
+    tokens: dict[str, Any] = {}
+    beside = {}
     if has_manifest(location.folder) and not location.file:  # we wrote this folder, and noted its config
-        manifest = read_manifest(location.folder)
-        noted = vars(manifest_model(manifest, location.folder)[1])
-        given = {PAIRING: "neighbours", **noted, **given}
+        _, noted, tokens = manifest_model(read_manifest(location.folder), location.folder)
+        given, beside = {PAIRING: "neighbours", **vars(noted), **given}, side_files(location.folder)
     found = infer(files, tensors, given, where)
     architecture = found.architecture
 
@@ -39,16 +41,20 @@ def read_training_checkpoint(location: Location, settings: Mapping[str, Any]) ->
     if found.needed:
         options = " ".join(f"--set {key}={form}" for key, form in found.needed.items())
         raise InputError(f"{where} ({found.format}) does not store {', '.join(found.needed)}. Add: {options}")
-    config = build(architecture.config_class, {"tie_embeddings": bool(heads) and equal(embedding, heads[0]), **found.values})
+    config = build(
+        architecture.config_class, {"tie_embeddings": bool(heads) and equal(embedding, heads[0]), **found.values}
+    )
     if isinstance(config, ModelArgs) and "freqs_cis" in tensors and not table_fits(tensors["freqs_cis"], config):
         raise InputError(
             f"The freqs_cis in {where} is not the table of head_dim {config.head_size}, theta {config.rope_theta:g} and "
             f"{'this' if config.rope_scaling else 'no'} scaling. Correct --set rope_theta=X and --set rope_scaling=llama3:FACTOR|JSON."
         )
-    config, mapped = map_tensors(architecture, config, found.rows, tidy_names(tensors, where, {}, architecture.stale), where)
+    config, mapped = map_tensors(
+        architecture, config, found.rows, tidy_names(tensors, where, {}, architecture.stale), where
+    )
     for choice in found.assumed:
         notice(choice)
-    checkpoint = Checkpoint(architecture, config, mapped, location, found.format)
+    checkpoint = Checkpoint(architecture, config, mapped, location, found.format, tokens, beside)
     return checkpoint.widened(config)  # nanoGPT may have no biases at all; ours are then zero
 
 

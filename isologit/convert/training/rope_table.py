@@ -36,6 +36,8 @@ def _is_table_of(table: LazyTensor, rope: Rope) -> bool:
         positions = torch.arange(start, stop)
         wanted, stored = rope_table(rope, positions).numpy(), table.read(start, stop)
         allowed = rounding + 2e-6 * np.outer(positions.numpy(), rope.frequencies)
-        if not (np.abs(stored - wanted if table.dtype.kind == "c" else stored.astype(np.float32) - wanted.real) <= allowed).all():
+        if not (
+            np.abs(stored - wanted if table.dtype.kind == "c" else stored.astype(np.float32) - wanted.real) <= allowed
+        ).all():
             return False
     return True

@@ -26,11 +26,18 @@ def constructor_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     absent = dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias", "qk_norm"), False)
     if (config.sliding_window or config.max_seq_len) >= config.max_seq_len:
         config = replace(config, sliding_window=None)
-    _require("ezpz's Transformer", config, absent | {"activation": "silu", "sliding_window": None, "head_size": config.dim / config.n_heads})
+    _require(
+        "ezpz's Transformer",
+        config,
+        absent | {"activation": "silu", "sliding_window": None, "head_size": config.dim / config.n_heads},
+    )
     # The class derives its width and rounds it up to a multiple. Any smaller width then rounds up to the right one.
     too_wide = int(8 * config.dim / 3) > config.ffn_width
     return {
-        **{key: getattr(config, key) for key in ("dim", "n_layers", "n_heads", "vocab_size", "norm_eps", "rope_theta", "max_seq_len")},
+        **{
+            key: getattr(config, key)
+            for key in ("dim", "n_layers", "n_heads", "vocab_size", "norm_eps", "rope_theta", "max_seq_len")
+        },
         "n_kv_heads": config.kv_heads,
         "multiple_of": config.ffn_width,
         "ffn_dim_multiplier": config.ffn_width / (8 * config.dim / 3) if too_wide else None,

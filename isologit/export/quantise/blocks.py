@@ -31,15 +31,17 @@ class QuantisedMatrix:
             codes = self.packed.read(start, stop)
             if self.bits == 4:
                 codes = np.stack((codes & 15, codes >> 4), -1).reshape(stop - start, -1, self.block)
-            values: Array = (codes.astype(FP32) - (1 << self.bits - 1)) * self.scales.read(start, stop).astype(FP32)[..., None]
+            values: Array = (codes.astype(FP32) - (1 << self.bits - 1)) * self.scales.read(start, stop).astype(FP32)[
+                ..., None
+            ]
             return values.reshape(stop - start, -1)[:, : self.shape[1]]
 
         return LazyTensor(self.shape, FP32, read)
 
 
-def block_size(width: int, bits: int) -> int:
-    """The preferred size that divides the width. If none does, the last block is padded."""
-    return next((size for size in ((32, 16) if bits == 4 else (64, 32, 16)) if width % size == 0), 32)
+def block_size(width: int, largest: int = 32) -> int:
+    """The largest that divides the width. If none does, the last block is padded."""
+    return next((size for size in (64, 32, 16) if size <= largest and width % size == 0), 32)
 
 
 def in_blocks(rows: Tensor, block: int) -> Tensor:
@@ -49,7 +51,7 @@ def in_blocks(rows: Tensor, block: int) -> Tensor:
 
 def full_range_scales(blocks: Tensor, bits: int) -> Tensor:
     low, high = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
-    return torch.where(high > -low, high, low) / -(1 << bits - 1)
+    return torch.where(high > -low, high, low).div(-(1 << bits - 1))
 
 
 def nearest_levels(values: Tensor, scales: Tensor, bits: int) -> Tensor:
@@ -64,6 +66,6 @@ def pack(levels: Tensor, bits: int) -> Array:
 
 def simulate(rows: Tensor, bits: int) -> Tensor:
     """What plain rounding does to each row."""
-    blocks = in_blocks(rows, block_size(rows.shape[-1], bits))
+    blocks = in_blocks(rows, block_size(rows.shape[-1]))
     scales = full_range_scales(blocks, bits)
     return (nearest_levels(blocks, scales, bits) * scales).flatten(-2)[..., : rows.shape[-1]]

@@ -1,0 +1,1 @@
+"""Benchmarks beside the peers. docs/benchmarks.md has the commands and the method."""
