@@ -13,7 +13,9 @@ from benchmarks.commands import Command, genai_builder, isologit
 from benchmarks.models import model_folder
 
 # A child inherits its parent's peak memory, so a small process in between does the measuring.
-_METER = "import os, sys; _, status, use = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0); print(status, use.ru_maxrss)"
+_METER = """import os, sys
+_, status, use = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
+print(status, use.ru_maxrss)"""
 _LITGPT_NAMES = {"1B": "Llama-3.2-1B", "135M": "SmolLM2-135M-Instruct"}
 
 
@@ -78,7 +80,8 @@ def main() -> None:
                 medians[name] = statistics.median(times)
                 ratio = medians[name] / medians.get("isologit", float("nan"))
                 print(
-                    f"{model:8} {job:17} {name:14} {medians[name]:6.2f} s ({times[0]:.2f}-{times[-1]:.2f}) {peak:6.0f} MB  {ratio:.2f}x ours",
+                    f"{model:8} {job:17} {name:14} {medians[name]:6.2f} s "
+                    f"({times[0]:.2f}-{times[-1]:.2f}) {peak:6.0f} MB  {ratio:.2f}x ours",
                     flush=True,
                 )
 

@@ -61,7 +61,8 @@ def main() -> None:
                     check = next(check for check in report.checks if check.name == "your text")
                     points[folder.name] = (report.size_bytes / 1e6, check.kl)
                     print(
-                        f"{model} {folder.name:30} {report.size_bytes / 1e6:6.1f} MB  KL {check.kl:.2g}  top-1 {check.top1:.1%}",
+                        f"{model} {folder.name:30} {report.size_bytes / 1e6:6.1f} MB  "
+                        f"KL {check.kl:.2g}  top-1 {check.top1:.1%}",
                         flush=True,
                     )
             # The peers' GPT-2 exports do not run in genai, so there all run in our loop.

@@ -80,7 +80,8 @@ def main() -> None:
                 else ""
             )
             print(
-                f"{model:3} {name:18} {ours.tokens_per_s:7.1f} tokens/s, {ours.speedup:.2f}x transformers' {base.tokens_per_s:.1f}{share}",
+                f"{model:3} {name:18} {ours.tokens_per_s:7.1f} tokens/s, "
+                f"{ours.speedup:.2f}x transformers' {base.tokens_per_s:.1f}{share}",
                 flush=True,
             )
 

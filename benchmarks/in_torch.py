@@ -37,7 +37,8 @@ def main() -> None:
             artifacts.append(program)
         for timing in isologit.bench(*artifacts, baseline=source, rounds=options.rounds):
             print(
-                f"{model:6} {timing.provider:36} {timing.first_token_ms:6.0f} ms {timing.tokens_per_s:6.1f} tokens/s ({timing.speedup:.2f}x)"
+                f"{model:6} {timing.provider:36} {timing.first_token_ms:6.0f} ms "
+                f"{timing.tokens_per_s:6.1f} tokens/s ({timing.speedup:.2f}x)"
             )
 
 

@@ -11,9 +11,9 @@ from benchmarks.timing import genai_stream, race
 from isologit.runtime.sampling import Sampling
 
 _PASSAGE = (
-    "The observatory was built on a ridge above the town in 1924, with money left by a local brewer. Its main telescope "
-    "was used for forty years to measure the positions of faint stars, until street lighting made the sky too bright. "
-    "The building is now run by volunteers, who open it to the public on the first Friday of each month."
+    "The observatory was built on a ridge above the town in 1924, with money left by a local brewer. Its main "
+    "telescope was used for forty years to measure the positions of faint stars, until street lighting made the sky "
+    "too bright. The building is now run by volunteers, who open it to the public on the first Friday of each month."
 )
 _CODE = Path(__file__).with_name("timing.py").read_text(encoding="utf-8").partition("def genai_stream")[2][:520]
 PROMPTS = {

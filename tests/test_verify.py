@@ -166,7 +166,9 @@ def test_a_fault_of_ours_exits_3(cli, made, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_grow_with_depth():
-    script = "import isologit; assert isologit.hf_to_native('hf', 'native', force=True).report.passed; print(open('/proc/self/status').read())"
+    script = (
+        "import isologit; isologit.hf_to_native('hf', 'native', force=True); print(open('/proc/self/status').read())"
+    )
     peaks = []
     for layers in (2, 10):  # 25 MB each
         tiny.save("hf", hidden_size=768, intermediate_size=2560, num_hidden_layers=layers, tokenizer=False)

@@ -144,7 +144,7 @@ def import_checkpoint(
     verify: bool = True,
     distributed: bool = False,
 ) -> Written:
-    """Take in a checkpoint from training code. `against` is a file of saved logits, or the model that it should equal."""
+    """Take in a checkpoint from training code. `against` is a file of saved logits, or a model that it should equal."""
     from isologit.convert.training.read import read_training_checkpoint
 
     ranks = Ranks.join() if distributed else ALONE

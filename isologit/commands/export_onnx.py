@@ -37,7 +37,7 @@ def export_onnx(
     force: bool = False,
     verify: bool = True,
 ) -> Written:
-    """Export a Hugging Face or native source. With `max_kl` and no float `precision`, the smallest mix that meets it."""
+    """Export a Hugging Face or native source. With `max_kl` and no float `precision`, the smallest mix within it."""
     chosen = choose_target(target, precision, activations, logits, layout, has_budget=max_kl is not None)
     if max_kl is not None:
         from isologit.commands.verify import check_budget

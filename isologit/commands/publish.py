@@ -59,7 +59,7 @@ def publish(
     checker: Checker | None = None,
     ranks: Ranks = ALONE,
 ) -> Written:
-    """`write` runs on every rank, and the rest on the first. Without a `checker`, the output is judged by its source."""
+    """`write` runs on every rank, and the rest on the first. Without a `checker`, the source is the judge."""
     with ExitStack() as stack:
 
         def begin() -> Path:

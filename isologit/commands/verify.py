@@ -35,7 +35,7 @@ from isologit.runtime.runner import check_device
 from isologit.runtime.tokenizer import load_tokenizer
 
 _NOT_COMPARED = (
-    "Logits were not compared: a checkpoint from training code has no upstream, and a wrong --set would pass this check. "
+    "Logits were not compared: a checkpoint from training code has no upstream, and a wrong --set would pass. "
     "Save input_ids and logits from your own code, and give that file as --against."
 )
 _CPU = torch.device("cpu")
@@ -157,7 +157,7 @@ def _judge(report: Report, subject: Subject, files: dict[str, Path], source: Che
 
 
 def _repeat(report: Report, artifact: Artifact, device: str, trust: bool, options: Options) -> None:
-    """From the manifest alone: against the recorded source if it can be had, and else against what the manifest keeps."""
+    """Against the recorded source if it can be had, and else against what the manifest keeps."""
     manifest = artifact.manifest
     if not manifest:
         raise InputError(

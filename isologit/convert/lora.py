@@ -84,7 +84,7 @@ def _read_settings(adapter: Location) -> dict[str, Any]:
             refused.insert(0, key)
     if refused:
         raise InputError(
-            f"The adapter sets {refused[0]!r:.100} to {settings.get(refused[0])!r:.100}, which isologit does not merge. "
+            f"The adapter sets {refused[0]!r:.100} to {settings.get(refused[0])!r:.100}, which is not implemented. "
             "Merge it with peft's merge_and_unload, and convert the result."
         )
     if settings.get("init_lora_weights") not in _INITS_THAT_KEEP_THE_BASE:

@@ -16,10 +16,8 @@ _HALVES = _FLOATS - {TensorProto.FLOAT}
 _INTEGERS = {TensorProto.INT32, TensorProto.INT64}
 _ANY = _FLOATS | _INTEGERS | {TensorProto.BOOL, TensorProto.UINT8}
 _GROUPS: list[tuple[str, set[TensorProto.DataType]]] = [
-    (
-        "Cast Concat Expand Gather GatherElements Reshape ScatterElements Shape Slice Split Squeeze Transpose Unsqueeze",
-        _ANY,
-    ),
+    ("Cast Concat Expand Gather GatherElements Reshape ScatterElements Shape", _ANY),
+    ("Slice Split Squeeze Transpose Unsqueeze", _ANY),
     ("Abs Add Div Max Min Mul Neg ReduceSum Sub Where", _FLOATS | _INTEGERS),
     ("CumSum Equal Less LessOrEqual ReduceMax", {TensorProto.FLOAT, TensorProto.FLOAT16} | _INTEGERS),
     ("Clip", {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT64}),

@@ -71,7 +71,7 @@ class Decoder(nn.Module):
             getattr(self, self.HEAD).weight = getattr(self, self.EMBEDDING).weight
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self.tie()  # `to_empty` and moves from the meta device give each module a parameter of its own
         return self
 

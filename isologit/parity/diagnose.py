@@ -140,7 +140,7 @@ class Examination:
     def _explain_behaviour(self, layer: LayerError, evidence: Evidence) -> str | None:
         """Find the mistake that turns the correct module's output into the one that was seen.
 
-        If our own table or parser is at fault, the correct module is not ours. Then the change that repairs it is sought.
+        If our own table or parser is at fault, ours is not the correct module, so seek the change that repairs it.
         """
         site, checkpoint = layer.module, self.reference.checkpoint
         bound = max(ERROR_MARGIN * layer.noise, 0.0) if math.isfinite(layer.error) else 0.0

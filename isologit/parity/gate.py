@@ -11,6 +11,7 @@ from isologit.parity.diagnose import Evidence, Examination
 from isologit.parity.metrics import Metrics, gate, measure, noisy_arithmetic
 from isologit.parity.probe import Probe, Row, Scenario, make_probe, text_rows, whole
 from isologit.parity.reference import Reference
+from isologit.parity.render import figures
 from isologit.parity.report import Check, Loss, Report
 from isologit.parity.subject import Subject, differing_settings
 from isologit.parity.suspects import describe_setting
@@ -133,7 +134,7 @@ def _inspect(report: Report, reference: Reference, subject: Subject) -> Evidence
 def _without_a_module(report: Report, traced: bool) -> str | None:
     failed = [check for check in report.checks if not check.passed]
     if all(check.kl_limit is not None for check in failed):
-        return f"The loss is over its limit: KL {failed[-1].kl:.2g} against {failed[-1].kl_limit:.2g}. Use a higher precision."
+        return f"The loss is over its limit ({figures(failed[-1])}). Use a higher precision."
     if traced and any(check.max_error is not None for check in failed):
         return f"Each module matches on one plain pass, so the fault lies between them or in: {failed[0].name}."
     return None

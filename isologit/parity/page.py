@@ -8,7 +8,8 @@ from isologit.parity.report import Report
 
 _STYLE = """
 :root { color-scheme: light dark; --good: #1a7f37; --bad: #d1242f; --line: #0969da; --faint: #8886 }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+h1, p { overflow-wrap: anywhere }
 h1 { font-size: 1.25rem } h2 { font-size: 1.05rem; margin-top: 2rem }
 .ok { color: var(--good) } .FAIL { color: var(--bad); font-weight: 600 }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }

@@ -68,7 +68,7 @@ def check_saved_logits(report: Report, subject: Subject, path: Path, max_kl: flo
         )
     if not 8 <= ids.shape[1] <= config.context_length or not 0 < ids.size <= MAX_TEXT_TOKENS:
         raise InputError(
-            f"{path} has rows of {ids.shape[1]} tokens. Save from 8 to {config.context_length} in a row, since one token "
+            f"{path} has rows of {ids.shape[1]} tokens. Save from 8 to {config.context_length} in a row, as one token "
             f"cannot show a wrong head count or theta, and at most {MAX_TEXT_TOKENS:,} in all."
         )
     if not np.isin(ids.whole(), np.arange(config.vocab_size)).all():

@@ -78,7 +78,7 @@ class TorchModel(ABC):
 
     @contextmanager
     def watching_peaks(self) -> Iterator[dict[str, float]]:
-        """Yield the largest magnitude that enters or leaves each site or any part of it, filled in as the model runs."""
+        """Yield the largest magnitude that enters or leaves each site or part of one, filled in as the model runs."""
         peaks: dict[str, float] = {}
 
         def note(key: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:

@@ -71,7 +71,7 @@ def load_transformers(folder: Path, dtype: torch.dtype, attention: str | None = 
 
 
 def _plain_folder(folder: Path, scratch: Path) -> Path:
-    """transformers cannot read an index with a byte-order mark, and would apply an adapter that lies beside the model."""
+    """transformers cannot read an index with a byte-order mark, and would apply an adapter beside the model."""
     indexes = {path.name: path.read_bytes() for path in folder.glob("*.index.json")}
     if all(content.startswith(b'{\n  "metadata"') for content in indexes.values()) and not any(
         folder.glob("adapter_*")
@@ -86,7 +86,7 @@ def _plain_folder(folder: Path, scratch: Path) -> Path:
 
 
 def _read_config(folder: Path) -> Any:
-    """transformers' own config class, given the file without what it is too strict for: null, and 1e4 for an integer."""
+    """transformers' own config class, given the file less what it is too strict for: null, 1e4 for an integer."""
     values = json.loads((folder / "config.json").read_bytes())
     config_class = transformers.CONFIG_MAPPING[values["model_type"]]
     if values.get("num_key_value_heads", 0) is None:

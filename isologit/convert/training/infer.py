@@ -56,7 +56,7 @@ def infer(files: TrainingFiles, tensors: Tensors, given: Mapping[str, Any], wher
     else:
         first = next(iter(tensors), "no tensors")
         raise InputError(
-            f"{where} is not from LLMs-from-scratch, ezpz, Meta, torchtitan or nanoGPT (it starts with {first!r:.100}). "
+            f"{where} is not from LLMs-from-scratch, ezpz, Meta, torchtitan or nanoGPT (it has {first!r:.100}). "
             "For Hugging Face's names, put config.json beside it and use `isologit convert hf-to-native`."
         )
     found.values |= {key: value for key, value in given.items() if key != PAIRING}

@@ -46,8 +46,9 @@ def read_training_checkpoint(location: Location, settings: Mapping[str, Any]) ->
     )
     if isinstance(config, ModelArgs) and "freqs_cis" in tensors and not table_fits(tensors["freqs_cis"], config):
         raise InputError(
-            f"The freqs_cis in {where} is not the table of head_dim {config.head_size}, theta {config.rope_theta:g} and "
-            f"{'this' if config.rope_scaling else 'no'} scaling. Correct --set rope_theta=X and --set rope_scaling=llama3:FACTOR|JSON."
+            f"The freqs_cis in {where} does not fit head_dim {config.head_size}, theta {config.rope_theta:g} and "
+            f"{'this' if config.rope_scaling else 'no'} scaling. "
+            "Correct --set rope_theta=X and --set rope_scaling=llama3:FACTOR|JSON."
         )
     config, mapped = map_tensors(
         architecture, config, found.rows, tidy_names(tensors, where, {}, architecture.stale), where

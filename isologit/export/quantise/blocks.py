@@ -46,7 +46,7 @@ def block_size(width: int, largest: int = 32) -> int:
 
 def in_blocks(rows: Tensor, block: int) -> Tensor:
     spare = -rows.shape[-1] % block
-    return (F.pad(rows, (0, spare)) if spare else rows).unflatten(-1, (-1, block))
+    return (F.pad(rows, (0, spare)) if spare else rows).reshape(*rows.shape[:-1], -1, block)
 
 
 def full_range_scales(blocks: Tensor, bits: int) -> Tensor:
@@ -55,8 +55,8 @@ def full_range_scales(blocks: Tensor, bits: int) -> Tensor:
 
 
 def nearest_levels(values: Tensor, scales: Tensor, bits: int) -> Tensor:
-    inverse = scales.reciprocal().nan_to_num_(posinf=0.0, neginf=0.0)
-    return (values * inverse).round_().clamp_(-(1 << bits - 1), (1 << bits - 1) - 1)
+    inverse: Tensor = scales.reciprocal().nan_to_num_(posinf=0.0, neginf=0.0)
+    return values.mul(inverse).round_().clamp_(-(1 << bits - 1), (1 << bits - 1) - 1)
 
 
 def pack(levels: Tensor, bits: int) -> Array:

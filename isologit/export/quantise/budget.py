@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 Bits = dict[str, int]
 """A matrix that is absent stays a float."""
 
-_KL_SHARE = {4: 1.0, 8: 1 / 200, None: 0.0}  # four more bits divide the error's square by 256, less larger blocks
+_KL_SHARE = {4: 1.0, 8: 1 / 256, None: 0.0}  # four more bits divide the error by 16
 
 
 def upgrades(

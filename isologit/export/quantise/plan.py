@@ -92,12 +92,16 @@ class Quantiser:
         """`measure` gives the KL of the graph as it is on disk. If nothing fits, the all-float graph is left there."""
         base = self.quantise(dict.fromkeys(self.matrices, self.floor), self.recipe.calibrated)
         self.write(base)
-        if measure() <= max_kl:
+        if (kl := measure()) <= max_kl:
             return
+        eight, head = self.quantise(dict.fromkeys(self.matrices, 8), calibrated=False), self.checkpoint.head
         costs = sensitivities(self.checkpoint, self.matrices, self.tokens, self.device)
+        if self.floor == 4:  # calibration helps the head less than the rest, so its share of the loss is measured
+            self.write({**base, head: eight[head]})
+            share = min(max(1 - measure() / kl, 0.01), 0.99)
+            costs[head] = share / (1 - share) * (sum(costs.values()) - costs[head])
         sizes = {name: matrix.size for name, matrix in self.matrices.items()}
         steps = budget.upgrades(costs, sizes, 8 * self.target.dtype.itemsize, self.floor)
-        eight = self.quantise(dict.fromkeys(self.matrices, 8), calibrated=False)
 
         def mix(count: int, calibrated: Matrices) -> Matrices:
             bits = budget.after(self.matrices, self.floor, steps[:count])

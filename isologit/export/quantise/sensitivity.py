@@ -36,7 +36,7 @@ def sensitivities(
     def watch(name: str, weight: LazyTensor, module: nn.Module, args: tuple[Tensor], result: Tensor) -> None:
         def add_cost(x: Tensor, gradient: Tensor) -> None:
             if isinstance(module, nn.Embedding):
-                change = (gradient * (simulate(result.detach(), 4) - result.detach())).sum(-1)
+                change = (gradient * (simulate(x, 4) - x)).sum(-1)
             else:
                 change = torch.zeros_like(gradient[..., 0])
                 for start, stop in weight.spans():
@@ -46,7 +46,8 @@ def sensitivities(
 
         # The inputs are at hand only while a block is run again for the backward pass.
         if torch.is_grad_enabled():
-            result.requires_grad_().register_hook(partial(add_cost, args[0].detach()))
+            seen = result if isinstance(module, nn.Embedding) else args[0]
+            result.requires_grad_().register_hook(partial(add_cost, seen.detach()))
 
     for path, module in model.named_modules():
         if name := owners.get(checkpoint.head if path == model.HEAD else f"{path}.weight"):
