@@ -48,6 +48,8 @@ def jobs(model: str, source: Path, out: Path) -> dict[str, dict[str, Command]]:
 
 def measure(command: Command, out: Path) -> tuple[float, float] | None:
     """Seconds and megabytes, or None if it is not installed or fails."""
+    # A virtual machine hands idle memory back to its host, and getting it again is slow. Give each tool the same start.
+    subprocess.run([sys.executable, "-S", "-c", "b'x' * (6 << 30)"], check=True)
     start = time.perf_counter()
     done = subprocess.run(
         [sys.executable, "-S", "-c", _METER, *command], capture_output=True, text=True, env=commands.ENVIRONMENT

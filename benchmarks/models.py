@@ -4,6 +4,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from isologit.convert.registry import ARCHITECTURES
 from isologit.formats.dtypes import BF16
@@ -51,6 +52,14 @@ def model_folder(name: str, work: Path) -> Path:
     return folder
 
 
+def _write_tokenizer(folder: Path) -> None:
+    """One token for each byte. The peers want a tokenizer, and the GPU benchmark has no network."""
+    core = Tokenizer(models.BPE({char: n for n, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+
 def _write_random(folder: Path, name: str) -> None:
     llama = ARCHITECTURES["llama"]
     config = llama.read_config(SHAPES[name])
@@ -64,6 +73,7 @@ def _write_random(folder: Path, name: str) -> None:
 
         return LazyTensor(shape, BF16, read)
 
+    _write_tokenizer(folder)
     rows = llama.rows(config)
     write_weights(
         folder, {r.source: matrix(r.source, r.shape) if r.shape[1:] else filled(r.shape, BF16, 1) for r in rows}

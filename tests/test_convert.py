@@ -14,6 +14,8 @@ from tiny import TOKENS, assert_close
 
 import isologit
 from isologit.formats import shards
+from isologit.formats.casts import cast
+from isologit.formats.dtypes import FP16, to_numpy, to_torch
 
 Q, K = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "qk")
 
@@ -229,3 +231,11 @@ def test_inspect(cli, made):
             {"fp32": count},
             4 * count,
         )
+
+
+def test_every_bf16_value_is_cast_to_fp16_as_torch_casts_it():
+    values = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16)
+    values = values[values.half().isfinite() | values.isinf()]
+    assert torch.equal(to_torch(cast(to_numpy(values), FP16, "")).view(torch.int16), values.half().view(torch.int16))
+    with pytest.raises(isologit.InputError, match="beyond the range"):
+        cast(to_numpy(torch.tensor([1.0, -65536.0]).bfloat16()), FP16, "")

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from isologit.errors import InputError
-from isologit.formats.dtypes import FP16, FP32, FP64, Array, DType, short_name
+from isologit.formats.casts import cast
+from isologit.formats.dtypes import FP32, FP64, Array, DType
 
 CHUNK_BYTES = 4 << 20
 
@@ -79,30 +80,10 @@ class LazyTensor:
 
     def cast(self, dtype: DType, name: str = "a tensor") -> "LazyTensor":
         """Round to another type. A finite value that would become infinite is an error."""
-        if dtype == self.dtype:
-            return self
-
-        def convert(values: Array) -> Array:
-            with np.errstate(over="ignore"):
-                out = values.astype(dtype)
-            if dtype.itemsize <= values.itemsize and _any_infinite(out) and np.isfinite(values[np.isinf(out)]).any():
-                raise InputError(
-                    f"{name} holds {np.nanmax(np.abs(values.astype(FP64))):.3g}, which is beyond the range of "
-                    f"{short_name(dtype)}. Use {'bf16' if dtype == FP16 else 'the stored type'} instead."
-                )
-            return out
-
-        return self.map(convert, dtype)
+        return self if dtype == self.dtype else self.map(lambda values: cast(values, dtype, name), dtype)
 
 
 Tensors = dict[str, LazyTensor]
-
-
-def _any_infinite(values: Array) -> bool:
-    # Integer comparisons, because numpy's half-precision arithmetic is ten times slower.
-    bits = np.dtype(f"u{values.itemsize}")
-    magnitude = values.view(bits) & (np.iinfo(bits).max >> 1)
-    return bool(magnitude.max(initial=0) >= np.array(np.inf, values.dtype).view(bits))
 
 
 def from_array(array: Array) -> LazyTensor:

@@ -9,7 +9,7 @@ import numpy as np
 
 from isologit.formats.lazy import Extent, LazyTensor
 
-_COPY_BYTES = 64 << 20
+_COPY_BYTES = 32 << 20
 
 
 def write_tensor(file: BinaryIO, tensor: LazyTensor, advance: Callable[[float], None]) -> None:
@@ -18,7 +18,17 @@ def write_tensor(file: BinaryIO, tensor: LazyTensor, advance: Callable[[float], 
         file.seek(start)
         for chunk in tensor.chunks():
             file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
+            _write_behind(file, file.tell(), chunk.nbytes)
             advance(chunk.nbytes)
+
+
+def _write_behind(file: BinaryIO, end: int, count: int) -> None:
+    """Now and then, start the disk on what is written and drop from the page cache what it has finished.
+
+    The final flush then has little left to do, and the same few pages are used over and over.
+    """
+    if end % _COPY_BYTES < count and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _copy_in_kernel(file: BinaryIO, extent: Extent, count: int, advance: Callable[[float], None]) -> bool:
@@ -32,6 +42,7 @@ def _copy_in_kernel(file: BinaryIO, extent: Extent, count: int, advance: Callabl
             )
         ):
             done += copied
+            _write_behind(file, start + done, copied)
             advance(copied)
     file.seek(start + done)
     return done == count
