@@ -32,7 +32,9 @@ def recipes(model: str, source: Path, work: Path) -> list[dict[Path, Command]]:
     return [
         genai("fp32", "fp32") | others | ours("fp32"),
         genai("int8", "int8") | ours("int8", "--precision", "int8"),
-        genai("int4", "int4") | int4 | ours("int4 --logits last", "--precision", "int4", "--logits", "last"),
+        genai("int4", "int4")
+        | int4
+        | ours("int4 --fast --logits last", "--precision", "int4", "--fast", "--logits", "last"),
         genai("k_quant_mixed", "int4", "algo_config=k_quant_mixed") | ours("--max-kl 0.05", "--max-kl", "0.05"),
     ]
 
@@ -49,14 +51,18 @@ def our_stream(folder: Path, speculate: bool = False) -> Stream:
 
 def main() -> None:
     parser = commands.parser(__doc__, ["135M", "gpt2"])
-    parser.add_argument("--text", type=Path, help="also measure KL on this text, and save the points for the plot")
+    parser.add_argument(
+        "--text",
+        type=Path,
+        help="also measure the quantised exports' KL on this text, and save the points for the plot",
+    )
     options = parser.parse_args()
     for model in options.models:
         source, work, points = model_folder(model, options.work), options.work / f"{model}-exports", {}
         for group in recipes(model, source, work):
             folders = [folder for folder, command in group.items() if built(command, folder)]
             for folder in folders if options.text else ():
-                if "last" not in folder.name:  # the same weights as without
+                if "last" not in folder.name and "fp32" not in folder.name:
                     report = isologit.verify(folder, source, text=options.text)
                     check = next(check for check in report.checks if check.name == "your text")
                     points[folder.name] = (report.size_bytes / 1e6, check.kl)

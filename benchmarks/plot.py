@@ -16,7 +16,7 @@ def y(kl: float) -> float:
 
 
 def main() -> None:
-    points = {name: point for name, point in json.loads(Path(sys.argv[1]).read_text()).items() if "fp32" not in name}
+    points = json.loads(Path(sys.argv[1]).read_text())
     marks = ['<rect width="720" height="370" fill="white"/>']
     for kl in (1, 0.1, 0.01, 0.001):
         marks.append(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ from isologit.errors import InputError
 from isologit.formats.casts import cast
 from isologit.formats.dtypes import FP32, FP64, Array, DType
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 1 << 20  # larger temporaries are mapped afresh each time, which costs more than the arithmetic
+_KEPT_BYTES = 64 << 20
 
 
 class Extent(NamedTuple):
@@ -44,8 +45,8 @@ class LazyTensor:
 
     def spans(self, chunk_bytes: int = CHUNK_BYTES) -> Iterator[tuple[int, int]]:
         step = max(1, chunk_bytes // max(1, self.row_bytes))
-        if step > 256:
-            step -= step % 256  # whole attention heads, so that a reorder reads nothing twice
+        if step > 64:
+            step -= step % 64  # whole attention heads, so that a reorder reads nothing twice
         for start in range(0, self.shape[0], step):
             yield start, min(start + step, self.shape[0])
 
@@ -72,8 +73,9 @@ class LazyTensor:
     def transposed(self) -> "LazyTensor":
         def read(start: int, stop: int) -> Array:
             out = np.empty((stop - start, self.shape[0]), self.dtype)
-            for first, last in self.spans(CHUNK_BYTES // 8):  # tiles that fit the processor's cache
-                out[:, first:last] = self.read(first, last)[:, start:stop].T
+            source = from_array(_last_whole(self)) if self.nbytes <= _KEPT_BYTES else self
+            for first, last in self.spans():  # tiles that fit the processor's cache
+                out[:, first:last] = source.read(first, last)[:, start:stop].T
             return out
 
         return LazyTensor(self.shape[::-1], self.dtype, read)
@@ -84,6 +86,12 @@ class LazyTensor:
 
 
 Tensors = dict[str, LazyTensor]
+
+
+@lru_cache(maxsize=1)
+def _last_whole(tensor: LazyTensor) -> Array:
+    """Each row of a transpose needs every row of its source."""
+    return tensor.whole()
 
 
 def from_array(array: Array) -> LazyTensor:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from threading import Thread
 from typing import BinaryIO
 
 import numpy as np
@@ -28,7 +29,13 @@ def _write_behind(file: BinaryIO, end: int, count: int) -> None:
     The final flush then has little left to do, and the same few pages are used over and over.
     """
     if end % _COPY_BYTES < count and hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        Thread(target=_advise_and_close, args=(os.dup(file.fileno()),)).start()
+
+
+def _advise_and_close(descriptor: int) -> None:
+    with suppress(OSError):  # only advice; a real failure shows in the final flush
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    os.close(descriptor)
 
 
 def _copy_in_kernel(file: BinaryIO, extent: Extent, count: int, advance: Callable[[float], None]) -> bool:

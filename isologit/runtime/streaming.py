@@ -65,11 +65,10 @@ class _Stream:
         if isinstance(module, nn.Embedding):
             return partial(self.look_up, weight)
         if isinstance(module, nn.Linear):
-            return partial(
-                self.multiply, module, lambda: (to_torch(weight.read(*s)) for s in weight.spans(_CHUNK_BYTES))
-            )
+            spans = list(weight.spans(_CHUNK_BYTES))
+            return partial(self.multiply, module, spans, lambda start, stop: to_torch(weight.read(start, stop)))
         if type(module).__name__ == "Conv1D":  # transformers' GPT-2 stores (in, out)
-            return partial(self.multiply, module, lambda: iter([to_torch(weight.whole()).T]))
+            return partial(self.multiply, module, [(0, weight.shape[1])], lambda *_: to_torch(weight.whole()).T)
         return None
 
     def prepare(self, rows: Tensor) -> Tensor:
@@ -81,10 +80,16 @@ class _Stream:
         rows = np.concatenate([weight.read(row, row + 1) for row in distinct.tolist()])
         return self.prepare(to_torch(rows)).to(self.arithmetic.dtype)[where]
 
-    def multiply(self, module: Any, chunks: Callable[[], Iterator[Tensor]], x: Tensor) -> Tensor:
+    def multiply(
+        self, module: Any, spans: list[tuple[int, int]], rows: Callable[[int, int], Tensor], x: Tensor
+    ) -> Tensor:
         x = x.to(self.wide)
         if self.arithmetic.round_input:
             x = self.arithmetic.round_input(x)
-        pieces = [self.product(x, self.prepare(chunk)) for chunk in chunks()]
-        out = pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
-        return (out if module.bias is None else out + module.bias).to(self.arithmetic.dtype)
+        # Filled in place: pieces kept between the chunks would pin each chunk's freed memory in the heap.
+        out = x.new_empty(*x.shape[:-1], spans[-1][1])
+        for start, stop in spans:
+            out[..., start:stop] = self.product(x, self.prepare(rows(start, stop)))
+        if module.bias is not None:
+            out += module.bias
+        return out.to(self.arithmetic.dtype)
