@@ -8,10 +8,10 @@ JS := $(if $(shell command -v npm),tests/clients/node_modules/.installed)
 
 setup: .venv/.installed
 
+# Two test packages come without their requirements, which would bring a second onnxruntime, and TensorFlow.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
-	# Their own requirements would bring a second onnxruntime, and TensorFlow.
 	$(BIN)/pip install --quiet -c constraints.txt --no-deps onnxruntime-genai llms-from-scratch
 	touch $@
 

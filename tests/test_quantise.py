@@ -40,7 +40,7 @@ def test_rotation_changes_no_logit(family, loud):
     assert ("embedding_mix.weight" in checkpoint.tensors) == (loud > 1 and checkpoint.config.tie_embeddings)
     with streamed(module := export_module(checkpoint), checkpoint.with_head()):
         assert_close(module(TOKENS), tiny.upstream_logits(source))
-    assert isologit.export_onnx(source, "onnx", precision="int8").report.loss.kl < 2e-3
+    assert isologit.export_onnx(source, "onnx", precision="int8").report.passed
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "qwen3"])

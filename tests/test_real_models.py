@@ -59,6 +59,8 @@ def test_planted_faults(repo, norm, feed_forward, matrix):
     assert_caught(matrix.rpartition(".")[0], "is transposed")
 
 
-def test_int8_is_small_and_faithful():
-    report = isologit.export_onnx(SMOL, "onnx", precision="int8").report
+@pytest.mark.parametrize("repo", [SMOL, GPT2])
+def test_int8_is_small_and_faithful(repo):
+    """gpt2's KL is 0.015 unless its loud last channels move into the head."""
+    report = isologit.export_onnx(repo, "onnx", precision="int8").report
     assert report.size_bytes < 160e6 and report.loss.kl < 0.004

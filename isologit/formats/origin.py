@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from isologit.errors import InputError
+from isologit.formats.files import inside
 from isologit.formats.hub import Location, Wanted, download, whole_model
 from isologit.formats.manifest import MANIFEST, hash_file
 
@@ -67,9 +69,10 @@ def _fingerprint(folder: Path) -> str:
     digest = hashlib.blake2b(digest_size=20)
     for path in sorted(folder.iterdir()):
         if path.is_file() and (path.suffix in _MODEL_SUFFIXES or path.name in _MODEL_CONFIGS):
-            size = path.stat().st_size
-            digest.update(os.fsencode(f"{path.name}:{size}"))
-            with path.open("rb") as file:
+            # A stray file that leads outside the folder, or cannot be read, is no part of the model.
+            with suppress(InputError, PermissionError), inside(folder, path.name).open("rb") as file:
+                size = path.stat().st_size
+                digest.update(os.fsencode(f"{path.name}:{size}"))
                 for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
                     file.seek(offset)
                     digest.update(file.read(_SAMPLE_BYTES))

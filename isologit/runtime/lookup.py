@@ -5,7 +5,7 @@ from collections.abc import Iterable
 _KEY_LENGTHS = (4, 3, 2)
 _LONGEST_DRAFT = 15
 _TOKEN_COST = 0.25  # of checking one more drafted token, in decode steps, with a margin
-_MEMORY = 0.95
+_MEMORY, _SHARED_MISS = 0.95, 0.05
 
 
 class Drafter:
@@ -31,6 +31,8 @@ class Drafter:
             bucket = min(self.matched, len(self.hits) - 1)
             self.hits[bucket] = _MEMORY * self.hits[bucket] + hit
             self.tries[bucket] = _MEMORY * self.tries[bucket] + 1
+            for longer in range(bucket + 1, len(self.tries)) if not hit else ():
+                self.tries[longer] += _SHARED_MISS  # long matches are rare, and would keep their hopeful prior
         self._index(token)
         if hit:
             self.source, self.matched = self.source + 1, self.matched + 1
