@@ -61,7 +61,9 @@ def test_a_strangers_program_is_not_run_without_trust(cli, made, monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("g++") and not shutil.which("clang++"), reason="needs a C++ compiler")
-def test_compiled(made, family):
-    written = isologit.export_program(made(family), "program", compile=True)
+def test_compiled(family):
+    """Inductor inlines up to eight RoPE frequencies and stores more as a constant, so the heads are wide."""
+    source = tiny.save("hf", family, **({"head_dim": 32} if family == "llama" else {}))
+    written = isologit.export_program(source, "program", compile=True)
     assert "AOTInductor" in written.report.provider
-    assert isologit.generate(written, "hello", 40, speculate=False) == isologit.generate(made(family), "hello", 40)
+    assert isologit.generate(written, "hello", 40, speculate=False) == isologit.generate(source, "hello", 40)

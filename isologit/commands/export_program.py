@@ -44,4 +44,6 @@ def export_program(
         return checkpoint.new_manifest("program", precision=short_name(dtype), compiled_for=device, cache=cache)
 
     path = output_path(out, checkpoint, f"-program-{short_name(dtype)}")
-    return publish(checkpoint, path, write, total_bytes(checkpoint.cast(dtype).tensors), force=force, verify=verify)
+    return publish(
+        checkpoint, path, write, (1 + compile) * total_bytes(checkpoint.cast(dtype).tensors), force=force, verify=verify
+    )

@@ -57,14 +57,14 @@ def write_program(path: Path, model: Decoder) -> None:
 
 
 def write_compiled_step(path: Path, model: Decoder) -> None:
-    """One token of one row, at any cache size. The package holds no weights: it borrows the program's."""
+    """One token of one row, at any cache size. The package holds its own copy of the weights."""
     from torch._inductor import aoti_compile_and_package
 
     if next(model.parameters()).is_cpu:
         for module in model.modules():
             if isinstance(module, nn.Linear):
                 vars(module)["forward"] = partial(_as_reduction, module)
-    options = {"aot_inductor.package_constants_in_so": False, "cpp.dynamic_threads": True}
+    options = {"cpp.dynamic_threads": True}
     try:
         with warnings.catch_warnings(action="ignore"):
             aoti_compile_and_package(_export(model, decode_only=True), package_path=str(path), inductor_configs=options)

@@ -145,16 +145,19 @@ def _tiles(chunks: list[_Chunk], shape: tuple[int, ...]) -> bool:
 
 
 class _Loaded:
-    """Each chunk is a `torch.save` file of its own, which loads only whole. Those of the last tensor are kept."""
+    """Each chunk is a `torch.save` file of its own, which loads only whole.
+
+    Those of the last two tensors are kept, since a tie is found by reading two side by side.
+    """
 
     def __init__(self) -> None:
-        self.name = ""
-        self.chunks: dict[_Chunk, Array] = {}
+        self.recent: dict[str, dict[_Chunk, Array]] = {}
 
     def get(self, name: str, chunk: _Chunk, dtype: DType) -> Array:
-        if name != self.name:
-            self.name, self.chunks = name, {}
-        if chunk not in self.chunks:
+        if name not in self.recent:
+            self.recent = {**dict(list(self.recent.items())[-1:]), name: {}}
+        chunks = self.recent[name]
+        if chunk not in chunks:
             from torch.distributed.checkpoint.utils import _create_file_view
 
             try:
@@ -167,8 +170,8 @@ class _Loaded:
                 raise InputError(
                     f"{name!r:.200} in {chunk.path} is damaged: {first_line(error)}. Copy it again."
                 ) from None
-            self.chunks[chunk] = values
-        return self.chunks[chunk]
+            chunks[chunk] = values
+        return chunks[chunk]
 
 
 def write_dcp(folder: Path, state: Mapping[str, torch.Tensor]) -> None:

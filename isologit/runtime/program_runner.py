@@ -42,21 +42,16 @@ def open_program(artifact: Artifact, device: torch.device, trust: bool) -> "Prog
         with warnings.catch_warnings(action="ignore"):
             program = torch.export.load(paths[0])
             program = program if device.type == "cpu" else move_to_device_pass(program, device)
-            step = _load_compiled(str(paths[1]), program) if paths[1:] else None
+            step = _load_compiled(str(paths[1])) if paths[1:] else None
     except Exception as error:  # a damaged archive can fail in any way
         raise InputError(f"torch cannot load {artifact.folder}: {first_line(error)}. Export it again here.") from None
     return ProgramRunner(program, manifest_model(artifact.manifest, artifact.folder)[1], device, step)
 
 
-def _load_compiled(path: str, program: ExportedProgram) -> Any:
+def _load_compiled(path: str) -> Any:
     from torch._inductor import aoti_load_package
 
-    step = aoti_load_package(path, run_single_threaded=True)  # its thread pool's events cannot be captured
-    weights = {name: program.state_dict[name] for name in step.get_constant_fqns() if name in program.state_dict}
-    rest = [name for name in step.get_constant_fqns() if name not in weights]
-    weights |= {name: program.constants[name] for name in rest}
-    step.load_constants(weights, check_full_update=True, user_managed=True)
-    return step
+    return aoti_load_package(path, run_single_threaded=True)  # its thread pool's events cannot be captured
 
 
 class ProgramRunner:
