@@ -8,11 +8,10 @@ JS := $(if $(shell command -v npm),tests/clients/node_modules/.installed)
 
 setup: .venv/.installed
 
-# Two test packages come without their requirements, which would bring a second onnxruntime, and TensorFlow.
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml constraints.txt tests/no-deps.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
-	$(BIN)/pip install --quiet -c constraints.txt --no-deps onnxruntime-genai llms-from-scratch
+	$(BIN)/pip install --quiet --no-deps -r tests/no-deps.txt
 	touch $@
 
 $(OPTIMUM)/.installed: tests/clients/optimum.txt

@@ -1,31 +1,14 @@
 """Two real processes on gloo."""
 
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import sharded_job
 import tiny
 import torch
-from tiny import TOKENS, assert_close
+from tiny import TOKENS, assert_close, torchrun
 
 import isologit
-
-
-def torchrun(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    return subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=300)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])

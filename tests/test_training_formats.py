@@ -133,7 +133,8 @@ def test_meta_shards_with_the_embedding_split_either_way(axis, params):
 
 def test_meta_scaling_is_asked_for_and_a_missing_shard_named(cli):
     save_meta(llama_state(), use_scaled_rope=True)
-    cli("convert", "import", "meta").refused("--set rope_scaling=llama3:FACTOR")
+    cli("convert", "import", "meta").refused("--set rope_theta=X", "--set rope_scaling=llama3:FACTOR")
+    tiny.edit_json("meta/params.json", rope_theta=5e5)
     assert cli("convert", "import", "meta/consolidated.00.pth", "native", "--set", "rope_scaling=llama3:32").code == 0
     assert isologit.load("native").config.rope_scaling.factor == 32
     Path("meta/consolidated.01.pth").unlink()
@@ -146,7 +147,7 @@ def test_meta_scaling_is_known_for_the_published_shapes(dim, layers, factor):
     from isologit.convert.training.infer import infer
     from isologit.formats.lazy import filled
 
-    names = ["layers.0.attention.wq", "layers.0.attention.wk", "layers.0.feed_forward.w1"]
+    names = ["layers.0.attention.wo", "layers.0.attention.wk", "layers.0.feed_forward.w2"]
     shapes = {"tok_embeddings": (128256, dim)} | dict.fromkeys(names, (dim, dim))
     tensors = {f"{name}.weight": filled(shape, "float32") for name, shape in shapes.items()}
     files = TrainingFiles(
@@ -156,7 +157,7 @@ def test_meta_scaling_is_known_for_the_published_shapes(dim, layers, factor):
     assert found.values["rope_scaling"]["factor"] == factor and f"scaled by {factor}" in found.assumed[0]
 
 
-def test_torchtitans_dcp(cli):
+def test_the_dcp_of_torchtitan_0_3(cli):
     state = llama_state()
     renamed = {name.replace("output.", "lm_head."): x for name, x in state.items()}
     renamed = {

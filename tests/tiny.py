@@ -1,6 +1,8 @@
 """Small random models, written by transformers itself, and plain ways to run and edit them."""
 
 import json
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -93,6 +95,20 @@ def upstream_greedy(folder, prompt, count):
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, suppress_tokens=spare
     )
     return out[0, len(prompt) :].tolist()
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    return subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=300)
 
 
 def assert_close(actual, expected):

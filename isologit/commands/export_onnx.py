@@ -12,7 +12,7 @@ from isologit.convert.source import open_checkpoint
 from isologit.errors import InputError
 from isologit.export.clients import write_client_configs
 from isologit.export.float_graph import write_float_graph
-from isologit.export.target import BITS, Target, choose_target
+from isologit.export.target import BITS, Target, choose_target, quantised_bytes
 from isologit.formats.files import read_text
 from isologit.formats.hub import Location, Source
 from isologit.formats.manifest import Manifest
@@ -80,8 +80,10 @@ def _calibration_text(path: Path) -> str:
 
 def _space_needed(checkpoint: Checkpoint, target: Target, max_kl: float | None) -> int:
     """Quantised matrices are spooled and then copied, and a search also keeps an 8-bit copy and tries larger mixes."""
-    each = target.dtype.itemsize if not target.quantised else 4 if max_kl else 2 * (BITS[target.precision] + 0.5) / 8
-    return int(each * sum(tensor.size for tensor in checkpoint.tensors.values()))
+    weights = sum(tensor.size for tensor in checkpoint.tensors.values())
+    if target.quantised and not max_kl:
+        return 2 * quantised_bytes(weights, checkpoint.tensors[checkpoint.head].size, BITS[target.precision])
+    return weights * (4 if target.quantised else target.dtype.itemsize)
 
 
 def _write_quantised(

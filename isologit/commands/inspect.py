@@ -1,5 +1,6 @@
 """`isologit inspect`: what a checkpoint is and how it would map, without reading its weights."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from isologit.convert.hf import CONFIG, hf_names, read_hf_config
 from isologit.convert.native import manifest_model
 from isologit.convert.table import Row, fold_layers, native_rows, tidy_names, to_native
 from isologit.errors import InputError
+from isologit.export.target import BITS, quantised_bytes
 from isologit.formats.dtypes import short_name
 from isologit.formats.hub import Location, Source, locate, tokenizer_only
 from isologit.formats.lazy import Tensors
@@ -86,12 +88,9 @@ def _inspect_training(location: Location) -> Inspection:
     where, files = location.file or location.folder, read_training_files(location)
     tensors = files.tidied(where)
     found = infer(files, tensors, {}, where)
-    needed = " ".join(f"--set {key}={form}" for key, form in found.needed.items())
+    needed = found.options_needed
     if "n_heads" in found.needed:  # any count that fits the shapes gives the same names
-        keys = tensors.get("layers.0.attention.wk.weight")
-        found = infer(
-            files, tensors, {"n_heads": tensors["layers.0.attention.wq.weight"].shape[0] // 2 if keys else 1}, where
-        )
+        found = infer(files, tensors, {"n_heads": 1} if found.architecture.name == "gpt2" else {"head_dim": 2}, where)
     has_head = not {found.architecture.head, "lm_head.weight"}.isdisjoint(tensors)
     rows = found.rows(build(found.architecture.config_class, {**found.values, "tie_embeddings": not has_head}))
     tidied = tidy_names(tensors, where, {}, found.architecture.stale)
@@ -120,10 +119,13 @@ def _describe(
     for tensor in tidied.values():
         dtypes[short_name(tensor.dtype)] += tensor.size
     result.parameters, result.dtypes = dtypes.total(), dict(dtypes)
-    per_weight = {"fp32": 4, "fp16 or bf16": 2, "int8": 8.25 / 8, "int4": 4.5 / 8}
-    result.bytes_needed = {"stored": total_bytes(tidied)} | {
-        name: int(n * result.parameters) for name, n in per_weight.items()
+    head = next((math.prod(row.shape) for row in table.values()), 0)  # it has the embedding's shape
+    result.bytes_needed = {
+        "stored": total_bytes(tidied),
+        "fp32": 4 * dtypes.total(),
+        "fp16 or bf16": 2 * dtypes.total(),
     }
+    result.bytes_needed |= {name: quantised_bytes(dtypes.total(), head, bits) for name, bits in BITS.items()}
     try:
         to_native(list(table.values()), tidied, result.source)
     except InputError as error:

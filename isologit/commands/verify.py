@@ -20,13 +20,14 @@ from isologit.formats.hub import Location, Source, locate
 from isologit.formats.manifest import changed_files
 from isologit.formats.side_files import side_files
 from isologit.parity.gate import Options, judge
+from isologit.parity.kept_logits import check_kept_probe
 from isologit.parity.metrics import measure
 from isologit.parity.page import as_html
 from isologit.parity.probe import check_tokenizer, make_probe
-from isologit.parity.recorded import check_kept_probe, check_saved_logits, holds_logits
 from isologit.parity.reference import open_reference
 from isologit.parity.render import as_junit
 from isologit.parity.report import Check, Report
+from isologit.parity.saved_logits import check_saved_logits, holds_logits
 from isologit.parity.subject import CallableSubject, CheckpointSubject, Subject
 from isologit.parity.weights import Stored, check_weights
 from isologit.runtime.artifact import Artifact, open_artifact

@@ -10,7 +10,7 @@ PRECISIONS = {
     "cuda": ("fp16", "bf16", "fp32", "int8", "int4"),
     "portable": ("fp32", "fp16", "bf16"),
 }
-BITS = {"int4": 4, "int8": 8}
+BITS = {"int8": 8, "int4": 4}
 LAYOUTS = ("standard", "transformers.js")
 _JS_DTYPES = {"fp32": "fp32", "fp16": "fp16", "int8": "q8", "int4": "q4", "mixed": "q4"}
 _JS_SUFFIXES = {"fp32": "", "fp16": "_fp16", "q8": "_quantized", "q4": "_q4"}
@@ -48,6 +48,11 @@ class Target:
         """Whether GroupQueryAttention can serve. It has no fp32 kernel on CUDA."""
         has_kernel = self.name == "cpu" or (self.name == "cuda" and self.activations != "fp32" and head_size <= 256)
         return has_kernel and head_size % (16 if rotary else 8) == 0
+
+
+def quantised_bytes(weights: int, in_head: int, bits: int) -> int:
+    """About the size of a default export: the head has 8 bits, and each block of 32 or 64 a 16-bit scale."""
+    return int(in_head * 8.5 + (weights - in_head) * (bits + bits / 16)) // 8
 
 
 def choose_target(

@@ -21,7 +21,7 @@ from isologit.formats.lazy import LazyTensor, Tensors, cut_short
 
 METADATA = ".metadata"
 MAX_METADATA_BYTES = 256 << 20
-_TRAINING_STATE = ("optimizer.", "optim.", "lr_scheduler.", "dataloader.", "train_state.")
+_TRAINING_STATE = ("optimizer.", "optim.", "lr_scheduler.", "dataloader.", "train_state.", "ema.")
 _RECORDS = {
     "torch.distributed.checkpoint.metadata": (
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "BytesStorageMetadata"),

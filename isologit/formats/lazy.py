@@ -80,6 +80,15 @@ class LazyTensor:
 
         return LazyTensor(self.shape[::-1], self.dtype, read)
 
+    def unstacked(self) -> "LazyTensor":
+        """With the first two axes joined."""
+
+        def member(index: int) -> LazyTensor:
+            alone = self.rows(index, index + 1)
+            return LazyTensor(self.shape[1:], self.dtype, lambda start, stop: _last_whole(alone)[0, start:stop])
+
+        return concatenate([member(index) for index in range(self.shape[0])])
+
     def cast(self, dtype: DType, name: str = "a tensor") -> "LazyTensor":
         """Round to another type. A finite value that would become infinite is an error."""
         return self if dtype == self.dtype else self.map(lambda values: cast(values, dtype, name), dtype)
@@ -90,7 +99,7 @@ Tensors = dict[str, LazyTensor]
 
 @lru_cache(maxsize=1)
 def _last_whole(tensor: LazyTensor) -> Array:
-    """Each row of a transpose needs every row of its source."""
+    """For views in which each row needs a read of the whole source."""
     return tensor.whole()
 
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from isologit.formats.dtypes import FP16_MAX
 from isologit.parity.diagnose import Evidence, Examination
+from isologit.parity.kept_logits import keepsake
 from isologit.parity.metrics import Metrics, gate, measure, noisy_arithmetic
-from isologit.parity.probe import Probe, Row, Scenario, make_probe, text_rows, whole
+from isologit.parity.probe import Probe, Row, Scenario, every_token, make_probe, text_rows
 from isologit.parity.reference import Reference
 from isologit.parity.render import figures
 from isologit.parity.report import Check, Loss, Report
@@ -20,7 +21,6 @@ from isologit.runtime.streaming import EXACT, Arithmetic
 
 Truth = Mapping[Row, Tensor]
 _LOGITS_AT_ONCE = 1 << 26
-_KEPT_TOKENS, _KEPT_COLUMNS = 24, 8
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,6 @@ def score(scenario: Scenario, played: Sequence[Tensor], truth: Truth) -> Metrics
         if not logits.isfinite().all():  # not even under padding
             total += measure(logits[0, :1], logits[0, :1] / 0)
     return total
-
-
-def every_token(name: str, row: Row, subject: Subject) -> Scenario:
-    if subject.all_logits:
-        return whole(name, row)
-    return Scenario(name, [[(row, n, n + 1, False)] for n in range(len(row.tokens))])
 
 
 def reference_logits(reference: Reference, rows: Sequence[Row], arithmetic: Arithmetic = EXACT) -> Truth:
@@ -102,7 +96,7 @@ def held_out_meter(reference: Reference, tokenizer: Any) -> Callable[[Subject], 
 
 
 def _score_rows(subject: Subject, truth: Truth) -> Metrics:
-    scenarios = [every_token("", row, subject) for row in truth]
+    scenarios = [every_token("", row, subject.all_logits) for row in truth]
     return sum(
         (score(s, played, truth) for s, played in zip(scenarios, subject.play(scenarios), strict=True)), Metrics()
     )
@@ -161,7 +155,7 @@ class _Run:
         probe, is_twin = self.probe, prefix.startswith("fp32")
         scenarios = probe.scenarios(subject.has_cache, subject.takes_left_padding, subject.takes_positions)
         if not subject.all_logits and precision != "fp32":  # a few tokens would give too rough a mean
-            scenarios[0] = every_token(scenarios[0].name, probe.main, subject)
+            scenarios[0] = every_token(scenarios[0].name, probe.main, subject.all_logits)
         noise = self.noise(self.truth, precision, subject.activations)
         near = noise[probe.main] + noise[probe.second]
         results = [
@@ -187,9 +181,9 @@ class _Run:
         self.report.checks += checks
         if not is_twin:
             limit = max(checks[0].max_error_limit or 0.0, 2 * results[0].max_error, 2 * near.max_error)
-            self.report.probe = _keepsake(probe.main, self.truth[probe.main], limit)
+            self.report.probe = keepsake(probe.main, self.truth[probe.main], limit)
             if precision == "fp32" and subject.takes_positions and probe.far:
-                self.report.probe["far"] = _keepsake(probe.far, self.truth[probe.far], checks[1].max_error_limit or 0.0)
+                self.report.probe["far"] = keepsake(probe.far, self.truth[probe.far], checks[1].max_error_limit or 0.0)
         return next((s.rows[0] for s, check in zip(scenarios, checks, strict=False) if not check.passed), None)
 
     def held_out(self, subject: Subject) -> None:
@@ -222,15 +216,3 @@ class _Run:
             if site:
                 report.first_divergence = site
                 report.diagnosis = f"{site} reaches {self.peaks[site]:,.0f}, beyond fp16's 65,504. Use bf16 instead."
-
-
-def _keepsake(row: Row, logits: Tensor, limit: float) -> dict[str, Any]:
-    """The reference's largest logits on a few tokens, for checks that have no access to it."""
-    top = logits[:_KEPT_TOKENS].topk(min(_KEPT_COLUMNS, logits.shape[1]))
-    return {
-        "tokens": row.tokens[:_KEPT_TOKENS],
-        "positions": row.positions and row.positions[:_KEPT_TOKENS],
-        "columns": top.indices.tolist(),
-        "logits": top.values.tolist(),
-        "limit": limit,
-    }

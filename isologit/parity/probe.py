@@ -76,6 +76,11 @@ def whole(name: str, row: Row) -> Scenario:
     return _in_steps(name, row, [len(row.tokens)])
 
 
+def every_token(name: str, row: Row, all_logits: bool) -> Scenario:
+    """One token at a time, if a call gives logits only for its last."""
+    return whole(name, row) if all_logits else _in_steps(name, row, list(range(1, len(row.tokens) + 1)))
+
+
 def _in_steps(name: str, row: Row, stops: list[int]) -> Scenario:
     return Scenario(name, [[(row, start, stop, False)] for start, stop in zip([0, *stops], stops, strict=False)])
 

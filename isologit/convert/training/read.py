@@ -9,7 +9,8 @@ from isologit.convert.checkpoint import Checkpoint, map_tensors
 from isologit.convert.native import manifest_model
 from isologit.convert.table import tidy_names
 from isologit.convert.training.files import read_training_files
-from isologit.convert.training.infer import PAIRING, infer, llama3_scaling
+from isologit.convert.training.infer import infer
+from isologit.convert.training.llama import PAIRING, llama3_scaling
 from isologit.convert.training.rope_table import table_fits
 from isologit.errors import InputError
 from isologit.formats.hub import Location
@@ -39,8 +40,8 @@ def read_training_checkpoint(location: Location, settings: Mapping[str, Any]) ->
     if not heads and "tie_embeddings" not in given:
         found.needed["tie_embeddings"] = "true (no head is stored)"
     if found.needed:
-        options = " ".join(f"--set {key}={form}" for key, form in found.needed.items())
-        raise InputError(f"{where} ({found.format}) does not store {', '.join(found.needed)}. Add: {options}")
+        lacking = ", ".join(found.needed)
+        raise InputError(f"{where} ({found.format}) does not store {lacking}. Add: {found.options_needed}")
     config = build(
         architecture.config_class, {"tie_embeddings": bool(heads) and equal(embedding, heads[0]), **found.values}
     )
