@@ -154,3 +154,11 @@ def test_force_removes_only_what_isologit_wrote(cli, sources):
 def test_out_may_not_be_or_contain_the_source(cli, sources, out):
     Path("link").symlink_to("native")
     cli("export", "onnx", "native", out, "--force").refused("would replace the source")
+
+
+def test_a_closed_pipe_is_not_taken_for_a_mismatch(made):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*tiny.COMMAND, "inspect", made("gpt2")], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")

@@ -2,9 +2,11 @@
 
 import gc
 import logging
+import os
 import signal
 import sys
 import traceback
+from typing import Any
 
 import click
 
@@ -16,10 +18,20 @@ from isologit.errors import InputError
 from isologit.parity.report import ParityError
 from isologit.terminal import one_line, printable
 
-PARITY_FAILED, BAD_INPUT, OUR_FAULT, INTERRUPTED = 1, 2, 3, 130
+PARITY_FAILED, BAD_INPUT, OUR_FAULT, INTERRUPTED, PIPE_CLOSED = 1, 2, 3, 130, 141
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would exit 1, which here means a mismatch
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for Python's last flush
+            ctx.exit(PIPE_CLOSED)
 
 
 @click.group(
+    cls=_Commands,
     commands=[convert, export, verify, generate, inspect, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from isologit.convert.source import open_checkpoint, read_checkpoint
 from isologit.errors import InputError
 from isologit.formats.dtypes import FP32, torch_dtype
 from isologit.formats.hub import Source, locate
-from isologit.parity.upstream import load_transformers
+from isologit.parity.upstream_loader import load_transformers
 from isologit.runtime.artifact import Artifact, open_artifact, open_runner
 from isologit.runtime.decoding import Decoding
 from isologit.runtime.modules import torch_device
@@ -118,9 +117,8 @@ class _Arrivals:
 
 def _transformers_stopwatch(source: Checkpoint, device: str) -> Stopwatch:
     place = torch_device(device)
-    model: Any = load_transformers(source.location.folder, torch_dtype(FP32 if device == "cpu" else source.dtype)).to(
-        place
-    )
+    dtype = torch_dtype(FP32 if device == "cpu" else source.dtype)
+    model = load_transformers(source.location.folder, dtype).to(place)
     model.generation_config.eos_token_id = None
 
     def run(prompt: list[int], count: int) -> list[float]:

@@ -8,10 +8,11 @@ from typing import Any
 from isologit.commands.lineage import judging_source
 from isologit.commands.publish import Written, output_path, protected_paths, publish
 from isologit.convert.checkpoint import Checkpoint
-from isologit.convert.hf import CONFIG, for_transformers, hf_config, hf_tensors
+from isologit.convert.hf import for_transformers, hf_config, hf_tensors
 from isologit.convert.source import open_checkpoint, read_checkpoint
 from isologit.errors import InputError
 from isologit.formats.dtypes import parse_dtype
+from isologit.formats.file_names import CONFIG
 from isologit.formats.files import write_json
 from isologit.formats.hub import Source, locate, tokenizer_only
 from isologit.formats.manifest import Manifest

@@ -124,9 +124,9 @@ def _write_quantised(
 
 def _kl_meter(folder: Path, source: Checkpoint, tokenizer: Any) -> Callable[[], float]:
     """Measures the graph on disk as the final check will, through the real runtime."""
-    from isologit.parity.gate import held_out_meter
     from isologit.parity.onnx_subject import OnnxSubject
     from isologit.parity.reference import open_reference
+    from isologit.parity.trials import held_out_meter
     from isologit.runtime.artifact import open_artifact
 
     meter = held_out_meter(open_reference(source), tokenizer)

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from isologit.convert.architecture import Architecture
-from isologit.convert.hf import CONFIG, hf_names, read_hf_config
+from isologit.convert.hf import hf_names, read_hf_config
 from isologit.convert.native import manifest_model
 from isologit.convert.table import Row, fold_layers, native_rows, tidy_names, to_native
 from isologit.errors import InputError
 from isologit.export.target import BITS, quantised_bytes
 from isologit.formats.dtypes import short_name
+from isologit.formats.file_names import CONFIG
 from isologit.formats.hub import Location, Source, locate, tokenizer_only
 from isologit.formats.lazy import Tensors
 from isologit.formats.manifest import has_manifest, read_manifest

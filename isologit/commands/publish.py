@@ -10,7 +10,7 @@ from typing import Any
 from isologit.commands.lineage import judging_source, record_of
 from isologit.convert.checkpoint import Checkpoint
 from isologit.formats.hub import Source
-from isologit.formats.manifest import Manifest, file_names, hash_files, library_versions
+from isologit.formats.manifest import Manifest, hash_files, library_versions, listed_files
 from isologit.formats.output import staged
 from isologit.formats.ranks import ALONE, Ranks
 from isologit.formats.side_files import copy_side_files
@@ -71,7 +71,7 @@ def publish(
             report = Report(str(out))
             judge = judging_source(source) if verify and not checker else source
             manifest.source, manifest.versions = record_of(judge), library_versions()
-            manifest.files = dict.fromkeys(file_names(folder))
+            manifest.files = dict.fromkeys(listed_files(folder))
             if verify:
                 from isologit.commands.verify import check_folder
 

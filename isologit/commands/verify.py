@@ -22,11 +22,10 @@ from isologit.formats.side_files import side_files
 from isologit.parity.gate import Options, judge
 from isologit.parity.kept_logits import check_kept_probe
 from isologit.parity.metrics import measure
-from isologit.parity.page import as_html
 from isologit.parity.probe import check_tokenizer, make_probe
 from isologit.parity.reference import open_reference
-from isologit.parity.render import as_junit
 from isologit.parity.report import Check, Report
+from isologit.parity.report_files import ReportFiles
 from isologit.parity.saved_logits import check_saved_logits, holds_logits
 from isologit.parity.subject import CallableSubject, CheckpointSubject, Subject
 from isologit.parity.weights import Stored, check_weights
@@ -62,26 +61,23 @@ def verify(
     check_budget(max_kl)
     if against is None and (callable(artifact) or revision or adapter):
         raise InputError("Name the model to compare with: --against SOURCE.")
-    for path in (json, junit, html):
-        _check_report_path(path)
+    files = ReportFiles(json, junit, html)
     options = Options(None if text is None else read_text(Path(text)), max_kl, layers=html is not None)
     if callable(artifact):
         if precision not in PRECISIONS["cuda"]:
             raise InputError(f"{precision!r} is not a precision. Use one of {', '.join(PRECISIONS['cuda'])}.")
         report = Report(getattr(artifact, "__name__", type(artifact).__name__))
         assert against
-        _compare(
-            report, CallableSubject(artifact, precision, torch_device(device)), {}, against, options, revision, adapter
-        )
+        subject: Subject = CallableSubject(artifact, precision, torch_device(device))
+        _compare(report, subject, {}, against, options, revision, adapter)
     else:
         report, opened = Report(os.fspath(artifact)), open_artifact(locate(artifact))
         if against is None:
             _repeat(report, opened, device, trust, options)
         else:
-            _compare(
-                report, _subject(opened, device, trust), side_files(opened.folder), against, options, revision, adapter
-            )
-    _write_reports(report, json, junit, html)
+            subject = _subject(opened, device, trust)
+            _compare(report, subject, side_files(opened.folder), against, options, revision, adapter)
+    files.write(report)
     return report
 
 
@@ -195,42 +191,9 @@ def _without_logits(report: Report, subject: Subject) -> None:
     if isinstance(subject, CheckpointSubject):
         checkpoint = subject.checkpoint
         tokenizer = load_tokenizer(checkpoint.side_files, checkpoint.architecture.name)
-        row = make_probe(
-            tokenizer, checkpoint.config.vocab_size, checkpoint.config.context_length, rotary=False
-        ).held_out[0]
+        config = checkpoint.config
+        row = make_probe(tokenizer, config.vocab_size, config.context_length, rotary=False).held_out[0]
         (logits,) = subject.model.logits([(row.tokens[: 160 if tokenizer else 16], None)])
         report.checks.append(Check("finite logits", bool(logits.isfinite().all())))
         if tokenizer and report.passed:
             report.perplexity = measure(logits, logits, row.tokens[1 : len(logits)]).perplexities[0]
-
-
-def _check_report_path(path: Source | None) -> None:
-    """Before the work, and so that a slip of the hand cannot overwrite part of a model."""
-    if path is not None:
-        target = Path(path)
-        is_model_file = target.name in (
-            "config.json",
-            "isologit.json",
-            "genai_config.json",
-        ) or target.name in side_files(target.parent)
-        if target.is_dir() or (
-            target.exists() and (is_model_file or target.suffix in (".safetensors", ".onnx", ".bin", ".pth"))
-        ):
-            raise InputError(f"The report would overwrite {target}. Choose another name.")
-
-
-def _write_reports(report: Report, json: Source | None, junit: Source | None, html: Source | None) -> None:
-    from json import dumps
-
-    renderers: list[tuple[Source | None, Callable[[Report], str]]] = [
-        (json, lambda report: dumps(report.to_json(), indent=2) + "\n"),
-        (junit, as_junit),
-        (html, as_html),
-    ]
-    try:
-        for path, render in renderers:
-            if path is not None:
-                Path(path).parent.mkdir(parents=True, exist_ok=True)
-                Path(path).write_text(render(report), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write the report: {error}. Check the path and its permissions.") from None

@@ -11,6 +11,7 @@ from isologit.convert.registry import architecture_named
 from isologit.convert.table import tidy_names, to_source
 from isologit.errors import InputError
 from isologit.formats.dtypes import DType
+from isologit.formats.file_names import CONFIG
 from isologit.formats.files import read_json
 from isologit.formats.hub import Location
 from isologit.formats.lazy import Tensors
@@ -18,7 +19,6 @@ from isologit.formats.shards import read_weights
 from isologit.formats.side_files import side_files
 from isologit.models.config import Config
 
-CONFIG = "config.json"
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 

@@ -12,6 +12,7 @@ from isologit.convert.hf import hf_names
 from isologit.convert.table import SAME, TRANSPOSE, Row, fold_layers, native_rows, to_native
 from isologit.errors import InputError
 from isologit.formats.dtypes import FP32, Array
+from isologit.formats.file_names import ADAPTER_CONFIG
 from isologit.formats.files import member, read_json
 from isologit.formats.hub import Fetch, Location, tokenizer_only
 from isologit.formats.lazy import LazyTensor, Tensors, equal
@@ -19,7 +20,6 @@ from isologit.formats.shards import read_weight_file
 from isologit.formats.side_files import GENERATION_CONFIG, has_tokenizer, side_files
 from isologit.models.settings import NonNegative, coerce
 
-_CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|modules_to_save)(?=\.)")
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
@@ -36,7 +36,7 @@ _INITS_THAT_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal")
 
 def adapter_files(names: list[str], fetch: Fetch) -> None:
     tokenizer_only(names, fetch)
-    for name in [name for name in (_CONFIG, *_WEIGHTS) if name in names][:2]:
+    for name in [name for name in (ADAPTER_CONFIG, *_WEIGHTS) if name in names][:2]:
         fetch(name)
 
 
@@ -77,7 +77,7 @@ def merge_adapter(base: Checkpoint, adapter: Location) -> Checkpoint:
 
 
 def _read_settings(adapter: Location) -> dict[str, Any]:
-    settings = read_json(adapter.folder, _CONFIG)
+    settings = read_json(adapter.folder, ADAPTER_CONFIG)
     refused = [key for key, value in settings.items() if value and key not in _UNDERSTOOD]
     for key, allowed in (("peft_type", ("LORA",)), ("task_type", (None, "CAUSAL_LM"))):
         if settings.get(key) not in allowed:

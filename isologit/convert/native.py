@@ -9,9 +9,10 @@ from isologit.convert.hf import token_ids
 from isologit.convert.registry import architecture_named
 from isologit.convert.table import native_rows, tidy_names
 from isologit.errors import InputError
+from isologit.formats.file_names import MANIFEST
 from isologit.formats.hub import Location
 from isologit.formats.lazy import Tensors
-from isologit.formats.manifest import MANIFEST, Manifest
+from isologit.formats.manifest import Manifest
 from isologit.formats.side_files import side_files
 from isologit.models.config import Config
 from isologit.models.settings import build

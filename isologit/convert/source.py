@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from isologit.convert.checkpoint import Checkpoint
-from isologit.convert.hf import CONFIG, read_hf
+from isologit.convert.hf import read_hf
 from isologit.convert.native import read_native
 from isologit.errors import InputError
+from isologit.formats.file_names import ADAPTER_CONFIG, CONFIG, MANIFEST
 from isologit.formats.hub import Location, Source, locate
-from isologit.formats.manifest import MANIFEST, has_manifest, read_manifest
+from isologit.formats.manifest import has_manifest, read_manifest
 from isologit.formats.shards import read_weights, weight_files
 
 
@@ -32,7 +33,7 @@ def read_checkpoint(location: Location) -> Checkpoint:
     if not manifest and not (folder / CONFIG).exists():
         step = (
             "It is a LoRA adapter: name its base model, and give this folder as --adapter."
-            if (folder / "adapter_config.json").exists()
+            if (folder / ADAPTER_CONFIG).exists()
             else "For a checkpoint from training code, use `isologit convert import`."
         )
         raise InputError(f"{folder} has neither {CONFIG} nor {MANIFEST}. {step}")

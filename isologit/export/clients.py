@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from isologit.convert.checkpoint import Checkpoint
-from isologit.convert.hf import CONFIG, as_list, hf_config, token_ids
+from isologit.convert.hf import as_list, hf_config, token_ids
 from isologit.export.target import Target
+from isologit.formats.file_names import CONFIG, GENAI_CONFIG
 from isologit.formats.files import write_json
 from isologit.formats.side_files import generation_settings
 
@@ -16,7 +17,7 @@ def write_client_configs(folder: Path, checkpoint: Checkpoint, target: Target, f
         config["transformers.js_config"] = {"use_external_data_format": True, "dtype": target.js_dtype}
     write_json(folder / CONFIG, config)
     tokens = checkpoint.tokens | token_ids(generation_settings(folder))
-    write_json(folder / "genai_config.json", _genai_config(checkpoint, target, tokens, fused_attention))
+    write_json(folder / GENAI_CONFIG, _genai_config(checkpoint, target, tokens, fused_attention))
 
 
 def _genai_config(checkpoint: Checkpoint, target: Target, tokens: dict[str, Any], fused: bool) -> dict[str, Any]:

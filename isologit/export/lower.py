@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import torch
 
 from isologit.errors import InputError
 from isologit.export.attention import BATCH, LENGTH, FusedAttention, StandardAttention
@@ -15,22 +14,15 @@ from isologit.export.capture import POSITIONS, TOKENS, WEIGHT, Op
 from isologit.export.data_file import DataFile
 from isologit.export.names import PACKED, SCALES
 from isologit.export.quantise.blocks import QuantisedMatrix
+from isologit.export.rope_tables import rope_tables
 from isologit.export.target import Target
 from isologit.formats.dtypes import FP32
-from isologit.formats.lazy import LazyTensor, Tensors, concatenate, filled
-from isologit.formats.onnx_file import ROPE_TABLES
+from isologit.formats.lazy import Tensors, concatenate, filled
 from isologit.models.config import Config
 from isologit.models.rope import Rope
 
 _UNARY = {"relu": "Relu", "tanh": "Tanh", "sigmoid": "Sigmoid", "neg": "Neg"}
 _BINARY = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div"}
-
-
-def rope_tables(rope: Rope, positions: int) -> Tensors:
-    def table(which: int) -> LazyTensor:
-        return LazyTensor((positions, rope.head_dim // 2), FP32, lambda a, b: rope(torch.arange(a, b))[which].numpy())
-
-    return {name: table(which) for which, name in enumerate(ROPE_TABLES)}
 
 
 def write_graph(
@@ -139,7 +131,7 @@ class _Lowering:
         if self.rope not in (None, rope):
             raise InputError("The layers use different RoPE tables, and an export holds one. Give them all the same.")
         self.rope = rope
-        tables = rope_tables(rope, self.config.context_length)
+        tables = rope_tables(rope, self.config.context_length, rope.head_dim)
         return [self.op.weight(name, self.data.add(name, t.cast(self.target.dtype))) for name, t in tables.items()]
 
     def product(self, x: ir.Value, name: str) -> ir.Value:

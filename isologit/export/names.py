@@ -7,6 +7,7 @@ two, `NAME:packed` and `NAME:scales`. A node is named `MODULE/Operator_N`.
 from collections.abc import Iterable
 
 PACKED, SCALES = ":packed", ":scales"
+ROPE_TABLES = ("rope.cos", "rope.sin")
 
 
 def join(names: Iterable[str]) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from isologit.errors import InputError
 from isologit.formats.dtypes import FLOATS, DType
+from isologit.formats.file_names import GRAPH
 
 PRECISIONS = {
     "cpu": ("fp32", "int8", "int4"),
@@ -42,7 +43,7 @@ class Target:
 
     @property
     def graph_file(self) -> str:
-        return "model.onnx" if self.layout == "standard" else f"onnx/model{_JS_SUFFIXES[self.js_dtype]}.onnx"
+        return GRAPH if self.layout == "standard" else f"onnx/model{_JS_SUFFIXES[self.js_dtype]}.onnx"
 
     def fuses_attention(self, head_size: int, rotary: bool) -> bool:
         """Whether GroupQueryAttention can serve. It has no fp32 kernel on CUDA."""

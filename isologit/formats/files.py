@@ -12,14 +12,19 @@ MAX_JSON_BYTES = 16 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def cached_repository(folder: Path) -> Path | None:
+    """`models--OWNER--NAME`, if the folder is a snapshot in the Hub's cache."""
+    home = folder.resolve()
+    return home.parents[1] if home.parent.name == "snapshots" and home.parents[1].name.startswith("models--") else None
+
+
 def inside(folder: Path, name: object) -> Path:
     """The path that a header or index names, if it lies inside the folder. The Hub cache's links count as inside."""
     if not isinstance(name, str) or not name.isprintable() or not name or len(name.encode()) > 255:
         raise InputError(f"{folder} names a file {name!r:.300}, which is not a file name. Get a clean copy of it.")
-    home, path = folder.resolve(), folder / name
-    allowed = [home]
-    if home.parent.name == "snapshots" and home.parents[1].name.startswith("models--"):
-        allowed += [home.parents[1] / "blobs", home.parents[2] / "blobs"]
+    path, allowed = folder / name, [folder.resolve()]
+    if repository := cached_repository(folder):
+        allowed += [repository / "blobs", repository.parent / "blobs"]
     if ".." in Path(name).parts or not any(Path(os.path.realpath(path)).is_relative_to(root) for root in allowed):
         raise InputError(f"{name!r} leads outside {folder}. If you trust it, copy the file itself into that folder.")
     return path

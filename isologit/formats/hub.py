@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from isologit.errors import InputError, first_line
+from isologit.formats.file_names import ADAPTER_CONFIG, CONFIG, MANIFEST
+from isologit.formats.files import cached_repository
 from isologit.formats.shards import entry_point, shard_names
 from isologit.formats.side_files import is_side_file
 from isologit.terminal import notice
 
 _REPO_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".json", ".onnx", ".pt2")
-_CONFIGS = ("config.json", "isologit.json")
+_CONFIGS = (CONFIG, MANIFEST)
 
 Source = str | os.PathLike[str]
 Fetch = Callable[[str], Path]
@@ -30,9 +32,8 @@ class Location:
 
     @property
     def name(self) -> str:
-        folder = self.folder.resolve()
-        is_cached = folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--")
-        return self.repo or (folder.parents[1].name.rpartition("--")[2] if is_cached else folder.name)
+        cached = cached_repository(self.folder)
+        return self.repo or (cached.name.rpartition("--")[2] if cached else self.folder.resolve().name)
 
 
 def tokenizer_only(names: list[str], fetch: Fetch) -> None:
@@ -104,7 +105,7 @@ def _listing(repo: str, revision: str | None) -> tuple[str, list[str], bool]:
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
         raise
     except Exception as error:
-        for name in (*_CONFIGS, "adapter_config.json", "tokenizer.json"):
+        for name in (*_CONFIGS, ADAPTER_CONFIG, "tokenizer.json"):
             if isinstance(cached := try_to_load_from_cache(repo, name, revision=revision), str):
                 folder = Path(cached).parent
                 if not constants.HF_HUB_OFFLINE:
@@ -116,7 +117,7 @@ def _listing(repo: str, revision: str | None) -> tuple[str, list[str], bool]:
         ) from None
     names, commit = [sibling.rfilename for sibling in info.siblings or []], str(info.sha)
     # Downloads by commit leave no record of the branch, and an offline run needs one.
-    for name in (*_CONFIGS, "adapter_config.json"):
+    for name in (*_CONFIGS, ADAPTER_CONFIG):
         if name in names and not str(try_to_load_from_cache(repo, name, revision=revision)).count(commit):
             hf_hub_download(repo, name, revision=revision)
     return commit, names, True

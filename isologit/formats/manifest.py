@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from isologit.errors import InputError
+from isologit.formats.file_names import MANIFEST
 from isologit.formats.files import inside, member, read_json, write_json
 
-MANIFEST = "isologit.json"
 FORMAT_VERSION = 1
 KINDS = ("native", "hf", "dcp", "onnx", "program")
 _LIBRARIES = ("isologit", "torch", "transformers", "onnx", "onnxruntime", "onnxruntime-gpu", "peft")
@@ -51,7 +51,7 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest(**{f.name: content[f.name] for f in fields(Manifest)})
 
 
-def file_names(folder: Path) -> list[str]:
+def listed_files(folder: Path) -> list[str]:
     paths = (path for path in folder.rglob("*") if not path.is_dir() and path != folder / MANIFEST)
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 

@@ -11,10 +11,6 @@ from isologit.errors import InputError
 from isologit.formats.files import member
 from isologit.formats.lazy import LazyTensor, cut_short, from_array, from_file
 
-GRAPH = "model.onnx"
-GENAI_CONFIG = "genai_config.json"
-ROPE_TABLES = ("rope.cos", "rope.sin")
-
 
 def read_graph(path: Path) -> onnx.ModelProto:
     """Parse a graph, and check that all of its external data is there and inside its folder."""

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from isologit.errors import InputError
+from isologit.formats.file_names import ADAPTER_CONFIG, CONFIG, MANIFEST, META_PARAMS
 from isologit.formats.files import inside
 from isologit.formats.hub import Location, Wanted, download, whole_model
-from isologit.formats.manifest import MANIFEST, hash_file
+from isologit.formats.manifest import hash_file
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".distcp")
-_MODEL_CONFIGS = ("config.json", "adapter_config.json", "params.json", MANIFEST)
+_MODEL_CONFIGS = (CONFIG, ADAPTER_CONFIG, META_PARAMS, MANIFEST)
 
 
 def describe(location: Location) -> dict[str, Any]:

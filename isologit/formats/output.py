@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from isologit.errors import InputError
-from isologit.formats.manifest import file_names, has_manifest, read_manifest
+from isologit.formats.manifest import has_manifest, listed_files, read_manifest
 from isologit.terminal import size_text
 
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db"}
@@ -89,7 +89,7 @@ def _check_replaceable(out: Path, force: bool, is_file: bool) -> None:
     if out.is_file() != is_file:
         raise InputError(f"{out} is not a {'file' if is_file else 'folder'}, so --force leaves it. Choose another.")
     ours = read_manifest(out).files if has_manifest(out) else {}
-    if others := [name for name in file_names(out) if name not in ours and Path(name).name not in _DESKTOP_LITTER]:
+    if others := [name for name in listed_files(out) if name not in ours and Path(name).name not in _DESKTOP_LITTER]:
         raise InputError(
             f"{out} holds files that isologit did not write, such as {others[0]!r}, so --force leaves it. "
             "Move them away, or choose another output."

@@ -1,5 +1,7 @@
 """Shard the reference Llama across the processes of a training job."""
 
+import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
@@ -19,10 +21,9 @@ def shard_data_parallel(model: Decoder, mesh: DeviceMesh) -> None:
 
 def shard_tensor_parallel(model: Transformer, mesh: DeviceMesh) -> None:
     """Split attention by head, the feed-forward by channel, and the embedding and head by token."""
-    if model.config.kv_heads % mesh.size():
-        raise InputError(
-            f"{mesh.size()} ranks do not divide {model.config.kv_heads} key heads. Use a number that does."
-        )
+    for count, what in ((model.config.kv_heads, "key heads"), (model.config.ffn_width, "feed-forward channels")):
+        if count % mesh.size():
+            raise InputError(f"{mesh.size()} ranks do not divide {count} {what}. Use a number that does.")
     plan: dict[str, ParallelStyle] = {
         "tok_embeddings": RowwiseParallel(input_layouts=Replicate()),
         "layers.*.attention.w[qkv]": ColwiseParallel(),
@@ -31,10 +32,6 @@ def shard_tensor_parallel(model: Transformer, mesh: DeviceMesh) -> None:
         "layers.*.feed_forward.w2": RowwiseParallel(),
         "output": ColwiseParallel(output_layouts=Replicate()),
     }
-    if model.config.ffn_width % mesh.size():
-        raise InputError(
-            f"{mesh.size()} ranks do not divide the width {model.config.ffn_width}. Use a number that does."
-        )
     parallelize_module(model, mesh, plan)
     model.tie()
     for name, module in model.named_modules():
@@ -44,8 +41,6 @@ def shard_tensor_parallel(model: Transformer, mesh: DeviceMesh) -> None:
 
 def _sum_gradient(norm: RMSNorm, mesh: DeviceMesh) -> None:
     """Each rank applies a per-head norm to its own heads only, so it sees only part of the gradient."""
-    import torch.distributed as dist
-    from torch import Tensor
 
     def reduce(gradient: Tensor) -> Tensor:
         total = gradient.clone()

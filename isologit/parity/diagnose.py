@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -11,11 +12,10 @@ import torch
 from torch import Tensor
 
 from isologit.convert.checkpoint import Checkpoint
-from isologit.export.lower import rope_tables
-from isologit.export.names import is_within
+from isologit.export.names import ROPE_TABLES, is_within
+from isologit.export.rope_tables import rope_tables
 from isologit.formats.dtypes import FP32
 from isologit.formats.lazy import Tensors
-from isologit.formats.onnx_file import ROPE_TABLES
 from isologit.models.attention import Step
 from isologit.models.config import ModelArgs
 from isologit.models.rope import Rope
@@ -89,12 +89,8 @@ class Examination:
             if key == "windows" and len(found) != len(right):
                 key, found, right = "the number of layers", len(found), len(right)
             elif key == "windows":
-                site = (
-                    site
-                    or layers[
-                        4 * next(n for n, pair in enumerate(zip(found, right, strict=True)) if len(set(pair)) > 1) + 1
-                    ]
-                )
+                attentions = layers[1::4]
+                site = site or next(name for name, a, b in zip(attentions, found, right, strict=True) if a != b)
             elif key == "norm_eps":
                 site = site or layers[0]
             cause = describe_setting(key, found, right)
@@ -121,7 +117,7 @@ class Examination:
             for description, config in config_faults(checkpoint.config, self._claims(evidence)):
                 assert isinstance(config, ModelArgs)
                 rope = Rope(config.head_size, config.rope_theta, config.rope_scaling)
-                if is_stored(name, rope_tables(rope, right.shape[0])[name]):
+                if is_stored(name, rope_tables(rope, right.shape[0], rope.head_dim)[name]):
                     return description
         for other, tensor in expected.items():
             if other != name and tensor.shape == right.shape and is_stored(name, tensor):
@@ -143,20 +139,13 @@ class Examination:
         If our own table or parser is at fault, ours is not the correct module, so seek the change that repairs it.
         """
         site, checkpoint = layer.module, self.reference.checkpoint
-        bound = max(ERROR_MARGIN * layer.noise, 0.0) if math.isfinite(layer.error) else 0.0
+        bound = ERROR_MARGIN * layer.noise if math.isfinite(layer.error) else 0.0
         ours_is_right = _distance(self.truth[site], self._run(checkpoint, site)) <= bound
         goal = self.seen[site] if ours_is_right else self.truth[site]
         for description, variant in self._variants(site, evidence):
-            with torch.no_grad():
-                try:
-                    if _distance(self._run(variant, site), goal) <= min(bound, layer.error / 4):
-                        return (
-                            description
-                            if ours_is_right
-                            else f"isologit's reading of the source fits only if {description}"
-                        )
-                except RuntimeError:  # a claimed setting that these weights do not fit
-                    continue
+            with suppress(RuntimeError):  # a claimed setting that these weights do not fit
+                if _distance(self._run(variant, site), goal) <= min(bound, layer.error / 4):
+                    return ("" if ours_is_right else "isologit's reading of the source fits only if ") + description
         return None
 
     def _variants(self, site: str, evidence: Evidence) -> Iterator[tuple[str, Checkpoint]]:
@@ -189,9 +178,6 @@ def _describe_difference(name: str, stored: Stored, evidence: Evidence) -> str:
     factor = float(np.vdot(actual, wanted) / (np.vdot(wanted, wanted) or 1))
     if len(rows) > 1 and abs(factor - 1) > 1e-4 and np.allclose(actual, factor * wanted, rtol=1e-2, atol=0):
         return f"is {factor:.4g} times the source's"
-    count = "100 or more rows" if len(rows) == 100 else f"{len(rows)} rows"
-    return (
-        f"differs from the source's in row {rows[0]}"
-        if len(rows) == 1
-        else f"differs from the source's in {count}, from row {rows[0]}"
-    )
+    if len(rows) == 1:
+        return f"differs from the source's in row {rows[0]}"
+    return f"differs from the source's in {'100 or more' if len(rows) == 100 else len(rows)} rows, from row {rows[0]}"

@@ -23,11 +23,13 @@ def config_settings(config: Config) -> dict[str, Any]:
 
 class NativeModel(TorchModel):
     module: Decoder
+    rope: Rope | None
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device = TorchModel.device) -> None:
         self.checkpoint, self.device = checkpoint, device
         self.module = meta_module(checkpoint)
         self.weights = checkpoint.with_head()
+        self.rope = getattr(self.module, "rope", None)
         self.sites = dict(_sites(self.module))
 
     def call(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -36,7 +38,7 @@ class NativeModel(TorchModel):
 
     @contextmanager
     def running(self, arithmetic: Arithmetic = EXACT) -> Iterator[None]:
-        rope: Rope | None = getattr(self.module, "rope", None)
+        rope = self.rope
         with ExitStack() as stack:
             stack.enter_context(super().running(arithmetic))
             if arithmetic.dtype == torch.float64 and rope:  # as for upstream: move the frequencies' last bit
@@ -47,10 +49,6 @@ class NativeModel(TorchModel):
 
     def settings(self) -> dict[str, Any]:
         return config_settings(self.checkpoint.config)
-
-    def rope(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:
-        rope: Rope | None = getattr(self.module, "rope", None)
-        return rope(positions) if rope else None
 
 
 def _sites(parent: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

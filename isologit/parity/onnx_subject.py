@@ -77,10 +77,8 @@ class OnnxSubject(ForeignOnnxSubject):
         self.label = "mixed" if self.options.get("max_kl") and self.precision in BITS else None
         self.computed_weights = bool(self.options.get("rotated"))
         size = sum(tensor.nbytes for tensor in self.graph.initializers().values())
-        self.running, self.in_slices = (
-            self.graph,
-            device == "cpu" and (size > WHOLE_GRAPH_BYTES or self.activations != "fp32"),
-        )
+        self.running = self.graph
+        self.in_slices = device == "cpu" and (size > WHOLE_GRAPH_BYTES or self.activations != "fp32")
         if device == "cpu" and self.activations == "bf16":
             self.running, self.provider = widened(self.graph), f"{CPU} (the fp32 twin: it has no bf16)"
         if device == "cpu" and self.options.get("target") == "cuda":

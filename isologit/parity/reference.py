@@ -3,14 +3,12 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import torch
-
 from isologit.convert.checkpoint import Checkpoint, map_tensors
 from isologit.convert.hf import hf_names
 from isologit.convert.source import read_checkpoint
-from isologit.formats.dtypes import FP32, FP64, Array, torch_dtype
-from isologit.formats.lazy import LazyTensor, Tensors
-from isologit.formats.onnx_file import ROPE_TABLES
+from isologit.export.rope_tables import rope_tables
+from isologit.formats.dtypes import FP32, FP64, torch_dtype
+from isologit.formats.lazy import Tensors
 from isologit.parity.native_model import NativeModel
 from isologit.parity.torch_model import TorchModel
 
@@ -24,16 +22,7 @@ class Reference:
     @cached_property
     def rope_tables(self) -> Tensors:
         config = self.checkpoint.config
-
-        def table(which: int) -> LazyTensor:
-            def read(start: int, stop: int) -> Array:
-                tables = self.model.rope(torch.arange(start, stop))
-                assert tables
-                return tables[which].contiguous().numpy()
-
-            return LazyTensor((config.context_length, config.head_size // 2), FP32, read)
-
-        return {name: table(which) for which, name in enumerate(ROPE_TABLES) if self.model.rope(torch.arange(1))}
+        return rope_tables(self.model.rope, config.context_length, config.head_size) if self.model.rope else {}
 
 
 def open_reference(source: Checkpoint) -> Reference:

@@ -1,5 +1,6 @@
-"""A report as terminal text, JUnit XML or Markdown. Whatever came from a checkpoint stays text."""
+"""A report as terminal text, JSON, JUnit XML or Markdown. Whatever came from a checkpoint stays text."""
 
+import json
 from html import escape
 from xml.etree import ElementTree
 
@@ -47,6 +48,10 @@ def _rows(report: Report) -> list[str]:
 
 def as_text(report: Report) -> str:
     return "\n".join([headline(report), *_rows(report), *remarks(report)])
+
+
+def as_json(report: Report) -> str:
+    return json.dumps(report.to_json(), indent=2) + "\n"
 
 
 def as_markdown(report: Report) -> str:

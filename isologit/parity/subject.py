@@ -89,12 +89,8 @@ class CheckpointSubject(Subject):
         self.model: TorchModel
         if checkpoint.format == "hf":
             loaded = open_reference(checkpoint)
-            self.model, self.checkpoint, self.provider = (
-                loaded.model,
-                loaded.checkpoint,
-                f"transformers ({device.type})",
-            )
-            self.model.device = device
+            self.model, self.checkpoint = loaded.model, loaded.checkpoint
+            self.model.device, self.provider = device, f"transformers ({device.type})"
         else:
             self.model, self.provider, self.has_cache = NativeModel(checkpoint, device), f"torch ({device.type})", True
 

@@ -23,8 +23,14 @@ _USUAL_VALUES: dict[str, tuple[Any, ...]] = {
     "rope_scaling": (None,),
     "sliding_window": (None,),
 }
-_LABELS = {"norm_eps": "the norm's epsilon", "rope_theta": "RoPE's theta", "activation": "the activation"}
-_ACTIVATIONS = {"gelu": "exact GELU", "gelu_tanh": "tanh GELU"}
+_LABELS = {
+    "norm_eps": "the norm's epsilon",
+    "rope_theta": "RoPE's theta",
+    "activation": "the activation",
+    "rope_scaling": "the RoPE scaling",
+    "windows": "the sliding window",
+}
+_SPELLINGS = {None: "none", "gelu": "exact GELU", "gelu_tanh": "tanh GELU"}
 _REORDERED = ("wq", "wk", "q_norm", "k_norm")
 
 
@@ -101,13 +107,6 @@ def describe_setting(key: str, found: Any, right: Any) -> str:
             return f"{value.rope_type} with factor {value.factor:g}"
         if isinstance(value, list):
             return " and ".join(dict.fromkeys(map(spelled, value)))
-        return (
-            "none"
-            if value is None
-            else f"{value:g}"
-            if isinstance(value, float)
-            else _ACTIVATIONS.get(value, str(value))
-        )
+        return f"{value:g}" if isinstance(value, float) else _SPELLINGS.get(value, str(value))
 
-    name = {**_LABELS, "rope_scaling": "the RoPE scaling", "windows": "the sliding window"}.get(key, key)
-    return f"{name} is {spelled(found)}, and should be {spelled(right)}"
+    return f"{_LABELS.get(key, key)} is {spelled(found)}, and should be {spelled(right)}"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from isologit.export.rope_tables import Rotation
 from isologit.formats.lazy import Tensors
 from isologit.runtime.streaming import EXACT, Arithmetic, streamed
 
@@ -20,6 +21,7 @@ class TorchModel(ABC):
     module: nn.Module
     weights: Tensors  # under the module's own parameter names
     sites: dict[str, nn.Module]  # under native paths, in the order in which they run
+    rope: Rotation | None = None
     device = torch.device("cpu")
 
     @abstractmethod
@@ -28,10 +30,6 @@ class TorchModel(ABC):
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """What a short probe cannot be relied on to show."""
-
-    @abstractmethod
-    def rope(self, positions: Tensor) -> tuple[Tensor, Tensor] | None:
-        """cos and sin, each (positions, head_dim / 2)."""
 
     @contextmanager
     def running(self, arithmetic: Arithmetic = EXACT) -> Iterator[None]:

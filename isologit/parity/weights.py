@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 
 from isologit.convert.table import fold_layers
+from isologit.export.names import ROPE_TABLES
 from isologit.formats.dtypes import FP32, Array
 from isologit.formats.lazy import LazyTensor, Tensors, differing_rows
-from isologit.formats.onnx_file import ROPE_TABLES
 from isologit.parity.report import Check
 
 # Of a row's length. Calibrated int4 moves rows by up to a third; a lost or misplaced row is off by 1 or more.

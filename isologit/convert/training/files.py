@@ -7,6 +7,7 @@ from typing import Any
 
 from isologit.convert.table import tidy_names
 from isologit.errors import InputError
+from isologit.formats.file_names import META_PARAMS
 from isologit.formats.files import member, read_json
 from isologit.formats.hub import Location
 from isologit.formats.lazy import LazyTensor, Tensors, concatenate
@@ -15,7 +16,6 @@ from isologit.formats.shards import read_weight_file, read_weights
 
 _WRAPPING_KEYS = ("model_state_dict", "model", "state_dict")
 _RENAMES = {r"^model\.": "", r"\.qkv_linear\.": ".", r"^lm_head\.(?=weight$)": "output."}
-_PARAMS = "params.json"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def read_training_files(location: Location) -> TrainingFiles:
 
         return TrainingFiles("dcp", read_dcp(folder))
     shards = sorted(folder.glob("consolidated.*.pth")) or sorted(folder.glob("consolidated.safetensors"))
-    if shards and (not file or file in shards or file.name == _PARAMS):
+    if shards and (not file or file in shards or file.name == META_PARAMS):
         return _read_meta(folder, shards)
     if not file and has_manifest(folder):
         return TrainingFiles("state dict", read_weights(folder))
@@ -62,7 +62,7 @@ def read_training_files(location: Location) -> TrainingFiles:
 
 def _read_meta(folder: Path, paths: list[Path]) -> TrainingFiles:
     """One file for each model-parallel rank."""
-    params = read_json(folder, _PARAMS)
+    params = read_json(folder, META_PARAMS)
     shards = [read_weight_file(member(folder, path.name)) for path in paths]
 
     def joined(name: str) -> LazyTensor:

@@ -31,9 +31,8 @@ class QuantisedMatrix:
             codes = self.packed.read(start, stop)
             if self.bits == 4:
                 codes = np.stack((codes & 15, codes >> 4), -1).reshape(stop - start, -1, self.block)
-            values: Array = (codes.astype(FP32) - (1 << self.bits - 1)) * self.scales.read(start, stop).astype(FP32)[
-                ..., None
-            ]
+            scales = self.scales.read(start, stop).astype(FP32)[..., None]
+            values: Array = (codes.astype(FP32) - (1 << self.bits - 1)) * scales
             return values.reshape(stop - start, -1)[:, : self.shape[1]]
 
         return LazyTensor(self.shape, FP32, read)

@@ -60,14 +60,8 @@ class Feedback:
         importance = in_blocks(self.moments.diagonal(), blocks.shape[-1])
         for share in _RANGES if bits == 4 else ():
             scales = full * share
-            error = (
-                nearest_levels(blocks, scales, bits)
-                .mul_(scales)
-                .sub_(blocks)
-                .square_()
-                .mul_(importance)
-                .sum(-1, keepdim=True)
-            )
+            misses = nearest_levels(blocks, scales, bits).mul_(scales).sub_(blocks)
+            error = misses.square_().mul_(importance).sum(-1, keepdim=True)
             best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
         return best
 
