@@ -13,6 +13,7 @@ from tiny import TOKENS, PlainSession, assert_close
 import isologit
 from isologit.convert.source import open_checkpoint
 from isologit.export.quantise import blocks, own_text, rounding, spool
+from isologit.export.quantise.plan import Quantiser
 from isologit.export.quantise.rotation import export_module, rotated
 from isologit.runtime.streaming import streamed
 
@@ -81,6 +82,42 @@ def test_a_tied_embedding_shares_the_heads_packed_weights(made):
     ]
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), ("gpt2", {}), ("gpt2", {"target": "cuda"}), ("gpt2", {"precision": None, "max_kl": 3e-3})],
+    ids=str,
+)
+def test_the_head_keeps_more_bits_for_common_tokens(made, family, options):
+    Path("sample.txt").write_text("".join(random.Random(0).choices("abcdefghijklmnopqrstuvwxyz", k=3000)))
+    options = {"precision": "int4", "calibration": "sample.txt"} | options
+    folder = isologit.export_onnx(made(family), "onnx", **options).path
+    graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
+    common, rare = (next(t for t in graph.initializer if band in t.name) for band in ("#0-128", "#128-261"))
+    if "max_kl" not in options:
+        assert common.dims[2] == 2 * rare.dims[2]
+    assert kl(made(family), folder) < 2 * kl(made(family), made(family, "onnx", precision="int4", fast=True))
+
+    # Id 260 is in no probe, so only the comparison of weights can see its row.
+    place = {entry.key: entry.value for entry in rare.external_data}
+    row_bytes = int(place["length"]) // rare.dims[0]
+    with (folder / "model.onnx_data").open("r+b") as file:
+        file.seek(int(place["offset"]) + (260 - 128) * row_bytes)
+        file.write(bytes(row_bytes))
+    report = isologit.verify(folder, made(family))
+    assert not report.passed and "row 260" in report.diagnosis
+
+
+def test_a_budget_may_leave_one_band_of_the_head_a_float(made, monkeypatch):
+    def write_default(self):
+        self.write(self.quantise({name: 8 for name in self.matrices if name != self.head[0]}, calibrated=False))
+
+    monkeypatch.setattr(Quantiser, "write_default", write_default)
+    Path("sample.txt").write_text("abc" * 1000)
+    folder = isologit.export_onnx(made("gpt2"), "onnx", precision="int4", calibration="sample.txt").path
+    names = {t.name for t in onnx.load(folder / "model.onnx", load_external_data=False).graph.initializer}
+    assert {"tok_emb.weight#0-128", "tok_emb.weight#128-261:packed"} <= names and kl(made("gpt2"), folder) < 1e-3
+
+
 def test_the_loss_is_printed_and_recorded(cli, made):
     shown = cli("export", "onnx", made("llama"), "out", "--precision", "int4").out
     assert all(word in shown for word in ("kB", "KL", "top-1", "perplexity"))
@@ -123,9 +160,8 @@ def test_a_tighter_budget_gives_a_larger_export_within_it(made, family):
         assert written.report.loss.kl <= budget and isologit.verify(written).passed
         sizes.append(written.report.size_bytes)
     assert sizes[0] < sizes[1] < sizes[2]
-    assert {"int4", "int8"} == options_of("within-0.003")["matrices"].keys() and "fp32" in options_of("within-2e-05")[
-        "matrices"
-    ]
+    assert options_of("within-0.003")["matrices"].keys() == {"int4", "int8"}
+    assert "fp32" in options_of("within-2e-05")["matrices"]
 
 
 def test_a_budget_that_cannot_be_met(cli, made):

@@ -8,8 +8,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from isologit.export.names import parts
-from isologit.formats.lazy import LazyTensor, Tensors, concatenate, from_file
+from isologit.export.names import band_rows, named_rows, parts
+from isologit.formats.lazy import LazyTensor, Tensors, from_file
 from isologit.formats.stream import write_tensor
 
 _ALIGNMENT = 64
@@ -55,9 +55,10 @@ class DataFile:
 
     def stacked(self, name: str, tensors: Tensors) -> LazyTensor:
         """The initializer `a+b`: the bytes that are already there, if they are neighbours."""
-        whole = concatenate([tensors[part] for part in parts(name)])
+        whole = named_rows(name, tensors)
         spans = [(t.extent.offset, t.nbytes) for part in parts(name) if (t := self.placed.get(part)) and t.extent]
-        if len(spans) == len(parts(name)) and all(sum(first) == second[0] for first, second in pairwise(spans)):
+        are_neighbours = len(spans) == len(parts(name)) and all(sum(a) == b[0] for a, b in pairwise(spans))
+        if are_neighbours and not band_rows(name):
             return from_file(self.path, spans[0][0], whole.shape, whole.dtype)
         return self.add(name, whole)
 

@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from isologit.errors import InputError
@@ -12,12 +10,12 @@ from isologit.export.attention import BATCH, LENGTH, FusedAttention, StandardAtt
 from isologit.export.builder import MICROSOFT, Builder
 from isologit.export.capture import POSITIONS, TOKENS, WEIGHT, Op
 from isologit.export.data_file import DataFile
-from isologit.export.names import PACKED, SCALES
+from isologit.export.matrices import MatrixLowering
 from isologit.export.quantise.blocks import QuantisedMatrix
 from isologit.export.rope_tables import rope_tables
 from isologit.export.target import Target
 from isologit.formats.dtypes import FP32
-from isologit.formats.lazy import Tensors, concatenate, filled
+from isologit.formats.lazy import Tensors
 from isologit.models.config import Config
 from isologit.models.rope import Rope
 
@@ -37,14 +35,15 @@ def write_graph(
     """Save the graph, add to `data` whatever it lacks, and say whether attention is the fused operator."""
     specs = [op.settings["spec"] for op in ops if op.kind == "attention"]
     fused = target.fuses_attention(config.head_size, any(spec.rope for spec in specs))
-    lowering = _Lowering(Builder(path.parent), config, target, data, tensors, quantised, fused)
+    matrices = MatrixLowering(Builder(path.parent), target, data, tensors, quantised)
+    lowering = _Lowering(matrices, config, fused)
     builder, attention = lowering.op, lowering.attention
     values = {TOKENS: attention.tokens, POSITIONS: attention.positions}
     for index, op in enumerate(ops):
         builder.module = op.module
         is_product = op.kind in ("linear", "embedding")  # these take their matrix by name
         inputs = [
-            values[name] if name in values else lowering.weight(name)
+            values[name] if name in values else matrices.weight(name.removeprefix(WEIGHT))
             for n, name in enumerate(op.inputs)
             if name and not (is_product and n == (op.kind == "linear"))
         ]
@@ -62,33 +61,19 @@ def write_graph(
 
 
 class _Lowering:
-    def __init__(
-        self,
-        op: Builder,
-        config: Config,
-        target: Target,
-        data: DataFile,
-        tensors: Tensors,
-        quantised: Mapping[str, QuantisedMatrix],
-        fused: bool,
-    ) -> None:
-        self.op, self.config, self.target = op, config, target
-        self.data, self.tensors, self.quantised = data, tensors, quantised
-        self.attention = (FusedAttention if fused else StandardAttention)(op, config, target)
+    def __init__(self, matrices: MatrixLowering, config: Config, fused: bool) -> None:
+        self.op, self.target, self.matrices, self.config = matrices.op, matrices.target, matrices, config
+        self.attention = (FusedAttention if fused else StandardAttention)(self.op, config, self.target)
         self.rope: Rope | None = None
-
-    def weight(self, reference: str) -> ir.Value:
-        name = reference.removeprefix(WEIGHT)
-        return self.op.weight(name, self.data.stacked(name, self.tensors))
 
     def lower(self, source: Op, inputs: list[ir.Value]) -> list[ir.Value]:
         op, settings, runtime = self.op, source.settings, self.target.runtime_operators
         match source.kind, inputs:
             case "linear", [x, *bias]:
-                product = self.product(x, source.inputs[1].removeprefix(WEIGHT))
+                product = self.matrices.product(x, source.inputs[1].removeprefix(WEIGHT))
                 return [op("Add", product, *bias) if bias else product]
             case "embedding", [ids]:
-                return [self.look_up(ids, source.inputs[0].removeprefix(WEIGHT))]
+                return [self.matrices.look_up(ids, source.inputs[0].removeprefix(WEIGHT))]
             case "split", [x]:
                 return op.several("Split", x, settings["sizes"], count=len(source.outputs), axis=-1)
             case "attention", qkv:
@@ -131,42 +116,5 @@ class _Lowering:
         if self.rope not in (None, rope):
             raise InputError("The layers use different RoPE tables, and an export holds one. Give them all the same.")
         self.rope = rope
-        tables = rope_tables(rope, self.config.context_length, rope.head_dim)
-        return [self.op.weight(name, self.data.add(name, t.cast(self.target.dtype))) for name, t in tables.items()]
-
-    def product(self, x: ir.Value, name: str) -> ir.Value:
-        """Matrices stay (out, in), so a tied one is shared as it is and none is transposed on the way."""
-        op = self.op
-        if matrix := self.quantised.get(name):
-            packed, scales, rows = self.quantised_inputs(name, matrix)
-            exactness = 4 if self.target.name == "cpu" else 0  # 4 rounds activations to int8: four times as fast
-            shape: dict[str, Any] = {"K": matrix.shape[1], "N": rows, "bits": matrix.bits, "block_size": matrix.block}
-            out = op(f"{MICROSOFT}.MatMulNBits", x, packed, scales, accuracy_level=exactness, **shape)
-            return out if rows == matrix.shape[0] else op("Slice", out, [0], [matrix.shape[0]], [-1])
-        if self.target.runtime_operators:
-            return op(f"{MICROSOFT}.FusedMatMul", x, self.weight(name), transB=1)
-        return op("MatMul", x, op("Transpose", self.weight(name), perm=[1, 0]))
-
-    def look_up(self, ids: ir.Value, name: str) -> ir.Value:
-        op = self.op
-        if not (matrix := self.quantised.get(name)):
-            return op("Gather", self.weight(name), ids)
-        packed, scales, rows = self.quantised_inputs(name, matrix)
-        blocks = matrix.scales.shape[1]
-        # CUDA's kernel is silently wrong without explicit zero points, or with part of a block.
-        midpoints = op.constant([0x88 if matrix.bits == 4 else 0x80], np.dtype(np.uint8))
-        zero_points = op("Expand", midpoints, [rows, -(-blocks * matrix.bits // 8)])
-        layout = {"bits": matrix.bits, "block_size": matrix.block, "gather_axis": 0, "quantize_axis": 1}
-        flat = op("Reshape", packed, [rows, -1])
-        out = op(f"{MICROSOFT}.GatherBlockQuantized", flat, ids, scales, zero_points, dtype=self.target.dtype, **layout)
-        return out if blocks * matrix.block == matrix.shape[1] else op("Slice", out, [0], [matrix.shape[1]], [-1])
-
-    def quantised_inputs(self, name: str, matrix: QuantisedMatrix) -> tuple[ir.Value, ir.Value, int]:
-        spare = -matrix.shape[0] % 8 if self.target.name == "cuda" else 0  # its fast kernels take rows in eights
-        packed, scales = (
-            self.op.weight(
-                name + suffix, self.data.add(name + suffix, concatenate([t, filled((spare, *t.shape[1:]), t.dtype)]))
-            )
-            for suffix, t in ((PACKED, matrix.packed), (SCALES, matrix.scales))
-        )
-        return packed, self.op.cast(scales, self.target.dtype), matrix.shape[0] + spare
+        data, tables = self.matrices.data, rope_tables(rope, self.config.context_length, rope.head_dim)
+        return [self.op.weight(name, data.add(name, t.cast(self.target.dtype))) for name, t in tables.items()]

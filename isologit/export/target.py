@@ -52,7 +52,7 @@ class Target:
 
 
 def quantised_bytes(weights: int, in_head: int, bits: int) -> int:
-    """About the size of a default export: the head has 8 bits, and each block of 32 or 64 a 16-bit scale."""
+    """About the size of a default export: at most, the head has 8 bits. A block of 32 or 64 has a 16-bit scale."""
     return int(in_head * 8.5 + (weights - in_head) * (bits + bits / 16)) // 8
 
 

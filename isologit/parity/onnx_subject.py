@@ -12,12 +12,12 @@ import torch
 
 from isologit.convert.native import manifest_model
 from isologit.export.cuda_rules import cuda_problems
-from isologit.export.names import PACKED, SCALES, parts
-from isologit.export.quantise.blocks import QuantisedMatrix
+from isologit.export.names import named_rows, parts
 from isologit.export.quantise.rotation import rotated, unrotated
 from isologit.export.target import BITS
-from isologit.formats.lazy import Tensors, concatenate
+from isologit.formats.lazy import Tensors
 from isologit.formats.onnx_file import attributes, read_graph
+from isologit.parity.graph_contents import stored_settings, stored_weights
 from isologit.parity.graph_surgery import Graph, cut_at_sites, exact_twin, widened
 from isologit.parity.probe import Row, Scenario
 from isologit.parity.reference import Reference
@@ -106,69 +106,20 @@ class OnnxSubject(ForeignOnnxSubject):
         names = {name.partition(":")[0] for name in self.graph.initializers()}
         known = (name for name in names if all(part in tensors for part in parts(name)))
         twin = copy(self)
-        twin.running = exact_twin(self.graph, {name: concatenate([tensors[p] for p in parts(name)]) for name in known})
+        twin.running = exact_twin(self.graph, {name: named_rows(name, tensors) for name in known})
         twin.in_slices = True
         return twin
 
     def stored(self, reference: Reference) -> dict[str, Stored]:
-        expected, initializers = self.expected(reference), self.graph.initializers()
-        bits = {
-            name: attributes(node)["bits"]
-            for node in self.graph.model.graph.node
-            if node.op_type == "MatMulNBits"
-            for name in node.input[1:2]
-        }
-        found: dict[str, Stored] = {}
-        for name, tensor in initializers.items():
-            if name.endswith(SCALES):
-                continue
-            shapes = [expected[part].shape if part in expected else tensor.shape for part in parts(name)]
-            rows, width = sum(shape[0] for shape in shapes), None
-            if name.endswith(PACKED):
-                scales = initializers[name.removesuffix(PACKED) + SCALES]
-                width = bits.get(name) or self._gather_bits()
-                tensor = QuantisedMatrix(
-                    (min(rows, tensor.shape[0]), shapes[0][-1]), width, tensor, scales
-                ).dequantised()
-            start = 0
-            for part, shape in zip(parts(name), shapes, strict=True):
-                found[part] = Stored(tensor.rows(start, start + shape[0]) if tensor.shape[0] == rows else tensor, width)
-                start += shape[0]
+        found = stored_weights(self.graph, self.expected(reference))
         architecture = reference.checkpoint.architecture
         if architecture.embedding in found:
             found.setdefault(architecture.head, found[architecture.embedding])
         return found
 
-    def _gather_bits(self) -> int:
-        return int(
-            next(attributes(n)["bits"] for n in self.graph.model.graph.node if n.op_type == "GatherBlockQuantized")
-        )
-
     def settings(self) -> dict[str, Any]:
-        """Read from the nodes, not from the manifest."""
         assert self.config
-        nodes = [(node.op_type, attributes(node)) for node in self.graph.model.graph.node]
-        epsilons = {values.get("epsilon", 1e-5) for kind, values in nodes if kind.endswith("Normalization")}
-        claimed = self.config.norm_eps
-        found: dict[str, Any] = {"norm_eps": max(epsilons, key=lambda eps: abs(eps - claimed), default=0.0)}
-        if windows := [values.get("local_window_size", -1) for kind, values in nodes if kind == "GroupQueryAttention"]:
-            found["windows"] = [window if window > 0 else None for window in windows]
-        else:
-            found["windows"] = self._mask_windows()
-        return found
-
-    def _mask_windows(self) -> list[int | None]:
-        """The bound of the one `Less` that each standard attention's mask is made with, if any."""
-        graph = self.graph.model.graph
-        constants = {tensor.name: tensor for tensor in graph.initializer}
-        windows: dict[str, int | None] = {}
-        for node in graph.node:
-            window = next((windows[name] for name in node.input if windows.get(name)), None)
-            if node.op_type == "Less" and node.input[1] in constants:
-                window = int(onnx.numpy_helper.to_array(constants[node.input[1]]))
-            if node.op_type != "Attention":
-                windows |= dict.fromkeys(node.output, window)
-        return [windows.get(node.input[3]) for node in graph.node if node.op_type == "Attention"]
+        return stored_settings(self.graph.model.graph, self.config.norm_eps)
 
     def static_checks(self) -> list[Check]:
         if self.options.get("target") != "cuda":

@@ -1,6 +1,6 @@
 """Stored weights against the source's. Logits cannot see a bad row that the probe never uses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -9,7 +9,7 @@ import numpy as np
 from isologit.convert.table import fold_layers
 from isologit.export.names import ROPE_TABLES
 from isologit.formats.dtypes import FP32, Array
-from isologit.formats.lazy import LazyTensor, Tensors, differing_rows
+from isologit.formats.lazy import LazyTensor, Tensors, concatenate, differing_rows
 from isologit.parity.report import Check
 
 # Of a row's length. Calibrated int4 moves rows by up to a third; a lost or misplaced row is off by 1 or more.
@@ -20,6 +20,11 @@ _ROW_ERROR = {4: 0.7, 8: 0.1}
 class Stored:
     tensor: LazyTensor
     bits: int | None = None  # if it was quantised
+    bands: Sequence["Stored"] = ()  # if runs of its rows are stored in different ways
+
+    @staticmethod
+    def of_bands(bands: Sequence["Stored"]) -> "Stored":
+        return Stored(concatenate([band.tensor for band in bands]), max(band.bits or 0 for band in bands), bands)
 
 
 def bad_rows(name: str, stored: Stored, expected: LazyTensor, computed: bool = False) -> Iterator[int]:
@@ -27,6 +32,12 @@ def bad_rows(name: str, stored: Stored, expected: LazyTensor, computed: bool = F
     tensor = stored.tensor
     if tensor.shape != expected.shape:
         yield 0
+    elif stored.bands:
+        start = 0
+        for band in stored.bands:
+            stop = start + band.tensor.shape[0]
+            yield from (start + row for row in bad_rows(name, band, expected.rows(start, stop), computed))
+            start = stop
     elif stored.bits or computed or name in ROPE_TABLES:
         for start, stop in expected.spans():
             actual, wanted = (

@@ -15,6 +15,7 @@ from isologit.formats.dtypes import Array
 from isologit.formats.files import member
 from isologit.formats.origin import was_built_here
 from isologit.models.config import Config
+from isologit.models.layers import product
 from isologit.runtime.artifact import Artifact
 from isologit.terminal import notice
 
@@ -62,6 +63,9 @@ class ProgramRunner:
     ) -> None:
         self.program, self.config, self.device, self.step = program, config, device, step
         self.module = program.module()
+        for node in self.module.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default):
+            node.target = product  # the same maths, at up to twice the speed on a CPU
+        self.module.recompile()
         self.dtype = next(iter(program.state_dict.values())).dtype
         self.provider = f"{'AOTInductor and ' if step else ''}torch.export ({device.type})"
         self.mask = torch.empty(0)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from isologit.convert.checkpoint import Checkpoint
-from isologit.export.names import parts
+from isologit.export.names import named_rows, parts
 from isologit.export.quantise.blocks import QuantisedMatrix
 from isologit.export.quantise.rotation import export_module
 from isologit.export.quantise.rounding import Feedback
@@ -32,7 +32,7 @@ def calibrate(
 ) -> dict[str, QuantisedMatrix]:
     """Quantise each matrix named in `bits`. The checkpoint must be rotated."""
     model = export_module(checkpoint)
-    total = sum(checkpoint.tensors[part].size for name in bits for part in parts(name))
+    total = sum(named_rows(name, checkpoint.tensors).size for name in bits)
     with (
         streamed(model, checkpoint.with_head(), device=spool.device),
         torch.no_grad(),
@@ -111,10 +111,12 @@ class _Pass:
 
     def head(self, x: Tensor) -> Tensor:
         """The head may also be the embedding, so it stays near its own weights and repairs nothing."""
-        if (name := self.checkpoint.head) in self.bits:
-            inherited = torch.cat(_halves(x)[1])
-            feedback = Feedback(_outer(inherited, inherited))
-            self.done[name] = self.spool.quantise(name, self.checkpoint.tensors[name], self.bits[name], feedback)
+        inherited = torch.cat(_halves(x)[1])
+        feedback = Feedback(_outer(inherited, inherited))
+        for name in (name for name in self.bits if parts(name) == [self.checkpoint.head]):
+            matrix = named_rows(name, self.checkpoint.tensors)
+            self.done[name] = self.spool.quantise(name, matrix, self.bits[name], feedback)
+            self.advance(matrix.size)
         return x[..., :1]
 
 

@@ -12,7 +12,7 @@ from isologit.export.capture import WEIGHT, capture
 from isologit.export.data_file import DataFile
 from isologit.export.fuse import fuse
 from isologit.export.lower import write_graph
-from isologit.export.names import parts
+from isologit.export.names import bands, named_rows
 from isologit.export.quantise import budget
 from isologit.export.quantise.blocks import QuantisedMatrix
 from isologit.export.quantise.calibrate import calibrate
@@ -22,12 +22,12 @@ from isologit.export.quantise.sensitivity import sensitivities
 from isologit.export.quantise.spool import Spool
 from isologit.export.target import BITS, Target
 from isologit.formats.dtypes import BF16, FP16
-from isologit.formats.lazy import concatenate
 from isologit.terminal import progress
 
 Matrices = Mapping[str, QuantisedMatrix]
 _KEPT_AS_FLOATS = (f"{HEAD_MIX}.weight", f"{EMBEDDING_MIX}.weight")  # small, and every logit passes through them
 _SECOND_START = 0.75
+_COMMON_SHARE = 0.9  # of the calibration text lies in the first band of the head
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,10 @@ class Quantiser:
             source.architecture.embedding,
             *(op.inputs[1].removeprefix(WEIGHT) for op in self.ops if op.kind == "linear"),
         ]
-        self.matrices = {
-            name: concatenate([self.checkpoint.tensors[part] for part in parts(name)])
-            for name in names
-            if name not in _KEPT_AS_FLOATS
-        }
         self.floor = BITS.get(target.precision, 4)
+        self.head = self._head_bands()
+        names = [name for name in names if name not in (*_KEPT_AS_FLOATS, self.checkpoint.head)]
+        self.matrices = {name: named_rows(name, self.checkpoint.tensors) for name in (*names, *self.head)}
         self.fused_attention = False
         self.bits: budget.Bits = {}
 
@@ -63,6 +61,14 @@ class Quantiser:
         if self.recipe.text is not None:
             return rows_of(self.recipe.text, self.source.config.context_length)
         return sample_text(self.source, self.recipe.vocabulary, self.spool.path.parent, self.device)
+
+    def _head_bands(self) -> list[str]:
+        """Tokenizers number common tokens first, so the head's first rows do most of its work and deserve more bits."""
+        head, rows = self.checkpoint.head, self.source.config.vocab_size
+        if not self.recipe.calibrated or self.floor == 8:
+            return [head]
+        cut = 64 * (1 + int(self.tokens[:, 1:].float().quantile(_COMMON_SHARE)) // 64)
+        return bands(head, cut, rows) if cut <= 0.75 * rows else [head]
 
     def quantise(self, bits: budget.Bits, calibrated: bool) -> Matrices:
         if calibrated:
@@ -85,7 +91,7 @@ class Quantiser:
     def write_default(self) -> None:
         bits = dict.fromkeys(self.matrices, self.floor)
         if self.recipe.calibrated:  # nothing comes after the head to repair its error
-            bits[self.checkpoint.head] = 8
+            bits[self.head[0]] = 8
         self.write(self.quantise(bits, self.recipe.calibrated))
 
     def write_within(self, max_kl: float, measure: Callable[[], float]) -> None:
@@ -94,12 +100,17 @@ class Quantiser:
         self.write(base)
         if (kl := measure()) <= max_kl:
             return
-        eight, head = self.quantise(dict.fromkeys(self.matrices, 8), calibrated=False), self.checkpoint.head
-        costs = sensitivities(self.checkpoint, self.matrices, self.tokens, self.device)
-        if self.floor == 4:  # calibration helps the head less than the rest, so its share of the loss is measured
-            self.write({**base, head: eight[head]})
-            share = min(max(1 - measure() / kl, 0.01), 0.99)
-            costs[head] = share / (1 - share) * (sum(costs.values()) - costs[head])
+        eight = self.quantise(dict.fromkeys(self.matrices, 8), calibrated=False)
+        measured = self.head if self.floor == 4 else []  # calibration helps the head less than it helps the rest
+        costs = sensitivities(
+            self.checkpoint, [n for n in self.matrices if n not in measured], self.tokens, self.device
+        )
+        shares = {}
+        for band in measured:
+            self.write({**base, band: eight[band]})
+            shares[band] = max(1 - measure() / kl, 0.01)
+        whole = sum(costs.values()) / max(1 - sum(shares.values()), 0.01)
+        costs |= {band: share * whole for band, share in shares.items()}
         sizes = {name: matrix.size for name, matrix in self.matrices.items()}
         steps = budget.upgrades(costs, sizes, 8 * self.target.dtype.itemsize, self.floor)
 

@@ -23,7 +23,7 @@ class Spool:
         # Error feedback loops over columns, so it wants many rows at once. Plain rounding wants to stay in cache.
         rounding, chunk_values = (feedback.round, 1 << 22) if feedback else (round_plainly, 1 << 19)
         # Blocks of 64 decode a seventh faster than those of 32, and only calibration can afford them.
-        block, scale_type = block_size(width, 64 if feedback and bits == 4 else 32), torch_dtype(self.scale_type)
+        block, scale_type = block_size(width, 64 if feedback else 32), torch_dtype(self.scale_type)
         blocks = -(-width // block)
         packed = from_file(self.path, self.path.stat().st_size, (rows, blocks, block * bits // 8), np.dtype(np.uint8))
         scales = torch.empty(rows, blocks, dtype=scale_type)
