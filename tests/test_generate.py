@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -196,3 +198,11 @@ def test_bench(cli, made):
     assert all(row["speedup"] == pytest.approx(row["tokens_per_s"] / rows[0]["tokens_per_s"]) for row in rows)
     assert cli(*arguments).out.splitlines()[1].startswith("transformers")
     cli("bench", made("llama", "onnx")).refused("128 positions")
+
+
+def test_the_command_gives_the_same_text_without_importing_torch(made, family):
+    folder = made(family, "onnx")
+    command = [sys.executable, "-X", "importtime", "-m", "isologit", "generate", folder, "hi", "--chat"]
+    done = subprocess.run(command, capture_output=True, check=True)
+    assert done.stdout.decode() == isologit.generate(folder, "hi", chat=True) + "\n"
+    assert b"torch._C" not in done.stderr and b"PyTorch" not in done.stderr

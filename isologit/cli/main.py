@@ -43,9 +43,9 @@ def isologit() -> None:
     """
 
 
-def run(arguments: list[str] | None = None) -> int:
+def run(arguments: list[str] | None = None, owns_process: bool = False) -> int:
     try:
-        return isologit.main(arguments, "isologit", standalone_mode=False) or 0
+        return isologit.main(arguments, "isologit", standalone_mode=False, obj=owns_process) or 0
     except click.ClickException as error:
         error.show()
         return BAD_INPUT
@@ -72,6 +72,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a cancelled job also clears up
     gc.set_threshold(200_000)  # importing torch otherwise spends a quarter of its time in collections
     try:
-        sys.exit(run())
+        sys.exit(run(owns_process=True))
     finally:
         gc.freeze()  # and unloading it as long again

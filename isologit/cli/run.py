@@ -1,6 +1,7 @@
 """The commands that read a model and write none."""
 
 import json
+import os
 import sys
 from dataclasses import asdict
 from typing import Any
@@ -47,11 +48,24 @@ def verify(**given: Any) -> None:
 )
 @options.device
 @options.trust
-def generate(artifact: str, device: str, trust: bool, **given: Any) -> None:
+@click.pass_obj
+def generate(owns_process: bool, artifact: str, device: str, trust: bool, **given: Any) -> None:
     """Stream a continuation. It is greedy unless you give a sampling option."""
-    for piece in isologit.Generator(artifact, device, trust=trust).stream(**given):
+    from isologit.formats.hub import locate
+    from isologit.runtime.artifact import open_artifact
+
+    opened = open_artifact(locate(artifact))
+    if owns_process and (opened.kind, device) == ("onnx", "cpu"):
+        _hide_torch()
+    for piece in isologit.Generator(opened.location.file or opened.folder, device, trust=trust).stream(**given):
         click.echo(printable(piece) if sys.stdout.isatty() else piece, nl=False, color=True)
     click.echo()
+
+
+def _hide_torch() -> None:
+    """transformers imports torch if it can. ONNX Runtime needs only its tokenizer, which then loads 2 s sooner."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 
 
 @click.command()
