@@ -13,6 +13,7 @@ from isologit.formats.lazy import LazyTensor, Tensors, from_file
 from isologit.formats.stream import write_tensor
 
 _ALIGNMENT = 64
+_CHUNK_BYTES = 6 << 20  # each step on a chunk waits for the interpreter lock, which the capture holds
 
 
 class DataFile:
@@ -26,7 +27,7 @@ class DataFile:
         self._file = self.path.open("wb")
         self._writer = ThreadPoolExecutor(1)
         self._switch_interval = sys.getswitchinterval()
-        sys.setswitchinterval(2e-4)  # or each step of the writer waits 5 ms behind the capture
+        sys.setswitchinterval(3e-5)  # or each step of the writer waits 5 ms behind the capture
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
@@ -64,4 +65,4 @@ class DataFile:
 
     def _write(self, offset: int, tensor: LazyTensor) -> None:
         self._file.seek(offset)
-        write_tensor(self._file, tensor, self.advance)
+        write_tensor(self._file, tensor, self.advance, _CHUNK_BYTES)

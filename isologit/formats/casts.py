@@ -31,10 +31,10 @@ def _any_not_finite(values: Array) -> bool:
 def _bf16_to_fp16(values: Array, name: str) -> Array:
     """The usual cast of a CUDA export, at twice numpy's speed: within fp16's normal range only bits move."""
     flat = values.reshape(-1)
-    bits = flat.view(np.uint16) << 1  # the exponent is now the high byte
+    bits = flat.view(np.uint16) * 2  # the exponent is now the high byte; numpy multiplies faster than it shifts
     bits -= 113 << 8  # 2**-14, fp16's smallest normal, becomes 0, and anything smaller wraps round
     others = np.flatnonzero(bits >= 30 << 8)
-    bits <<= 2
+    bits *= 4
     bits += 1 << 10
     bits |= flat.view(np.uint16) & 0x8000
     out: Array = bits.view(FP16)

@@ -13,8 +13,11 @@ from isologit.errors import InputError
 from isologit.formats.casts import cast
 from isologit.formats.dtypes import FP32, FP64, Array, DType
 
-CHUNK_BYTES = 1 << 20  # larger temporaries are mapped afresh each time, which costs more than the arithmetic
+CHUNK_BYTES = 1 << 20  # a chunk and its temporaries stay in the processor's cache
 _KEPT_BYTES = 64 << 20
+
+# Once glibc has seen a block this large freed, it keeps freed chunks for reuse and does not fault them in afresh.
+np.empty(16 << 20, np.uint8)
 
 
 class Extent(NamedTuple):
@@ -49,9 +52,6 @@ class LazyTensor:
             step -= step % 64  # whole attention heads, so that a reorder reads nothing twice
         for start in range(0, self.shape[0], step):
             yield start, min(start + step, self.shape[0])
-
-    def chunks(self) -> Iterator[Array]:
-        return (self.read(*span) for span in self.spans())
 
     def whole(self) -> Array:
         return self.read(0, self.shape[0])

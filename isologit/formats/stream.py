@@ -8,16 +8,18 @@ from typing import BinaryIO
 
 import numpy as np
 
-from isologit.formats.lazy import Extent, LazyTensor
+from isologit.formats.lazy import CHUNK_BYTES, Extent, LazyTensor
 
 _COPY_BYTES = 32 << 20
 
 
-def write_tensor(file: BinaryIO, tensor: LazyTensor, advance: Callable[[float], None]) -> None:
+def write_tensor(
+    file: BinaryIO, tensor: LazyTensor, advance: Callable[[float], None], chunk_bytes: int = CHUNK_BYTES
+) -> None:
     start = file.tell()
     if not (tensor.extent and _copy_in_kernel(file, tensor.extent, tensor.nbytes, advance)):
         file.seek(start)
-        for chunk in tensor.chunks():
+        for chunk in (tensor.read(*span) for span in tensor.spans(chunk_bytes)):
             file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
             _write_behind(file, file.tell(), chunk.nbytes)
             advance(chunk.nbytes)
