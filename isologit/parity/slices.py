@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from onnx import NodeProto, helper
+import onnxruntime as ort
+from onnx import NodeProto, TypeProto, helper
 
 from isologit.export.names import module_of
 from isologit.formats.dtypes import Array
@@ -32,31 +33,13 @@ def run_in_slices(graph: Graph, scripts: Sequence[Sequence[Values]], wanted: Seq
         read = list(dict.fromkeys(name for node in piece for name in node.input if name and name not in made))
         outputs = sorted(name for name in made if name in later or name.startswith(PRESENT))
         weights = {name: _whole(graph.fed[name]) for name in read if name in graph.fed}
-        constants = [tensor for tensor in proto.initializer if tensor.name in read and tensor.name not in weights]
         session = None
         for script in calls:
-            cache = {
-                name: np.zeros(
-                    (len(script[0]["input_ids"]), kind.shape.dim[1].dim_value, 0, kind.shape.dim[3].dim_value),
-                    helper.tensor_dtype_to_np_dtype(kind.elem_type),
-                )
-                for name, kind in caches.items()
-                if name in read
-            }
+            batch = len(script[0]["input_ids"])
+            cache = {name: _empty_cache(kind, batch) for name, kind in caches.items() if name in read}
             for values in script:
                 feed = {name: values[name] for name in read if name in values} | weights | cache
-                if session is None:
-                    inputs = [
-                        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), None)
-                        for n, v in feed.items()
-                    ]
-                    part = helper.make_graph(
-                        piece, "slice", inputs, list(map(helper.make_empty_tensor_value_info, outputs)), constants
-                    )
-                    model = helper.make_model(
-                        part, opset_imports=graph.model.opset_import, ir_version=graph.model.ir_version
-                    )
-                    session = open_session(model.SerializeToString(), data_folder=graph.path.parent)
+                session = session or _open_slice(graph, piece, feed, outputs)
                 with runtime_errors("run"):
                     values |= zip(outputs, session.run(outputs, feed), strict=True)
                 cache = {name: values[name.replace(PAST, PRESENT)] for name in cache}
@@ -64,6 +47,30 @@ def run_in_slices(graph: Graph, scripts: Sequence[Sequence[Values]], wanted: Seq
                     del values[name]
         weights, feed, session = {}, {}, None
     return calls
+
+
+def _empty_cache(kind: TypeProto.Tensor, batch: int) -> Array:
+    _, heads, _, size = (axis.dim_value for axis in kind.shape.dim)
+    return np.zeros((batch, heads, 0, size), helper.tensor_dtype_to_np_dtype(kind.elem_type))
+
+
+def _open_slice(graph: Graph, nodes: list[NodeProto], feed: Values, outputs: list[str]) -> ort.InferenceSession:
+    read = {name for node in nodes for name in node.input} - feed.keys()
+    part = helper.make_graph(
+        nodes,
+        "slice",
+        [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), None) for n, v in feed.items()],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [tensor for tensor in graph.model.graph.initializer if tensor.name in read],
+    )
+    model = helper.make_model(part, opset_imports=graph.model.opset_import, ir_version=graph.model.ir_version)
+    settings = {
+        "model_external_initializers_file_folder_path": str(graph.path.parent),
+        "force_spinning_stop": "1",
+        # Packing floats does not pay for so few runs. Unpacked integers would take another kernel than users get.
+        "disable_prepacking": "0" if any(node.op_type == "MatMulNBits" for node in nodes) else "1",
+    }
+    return open_session(model.SerializeToString(), settings=settings)
 
 
 def _whole(tensor: LazyTensor) -> Array:

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,15 +18,14 @@ def core_count() -> int:
 
 
 def open_session(
-    graph: Path | bytes, device: str = "cpu", *, cuda_graph: bool = False, data_folder: Path | None = None
+    graph: Path | bytes, device: str = "cpu", *, cuda_graph: bool = False, settings: Mapping[str, str] | None = None
 ) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # its errors reach us as exceptions
     # Its default counts physical cores of the whole machine, which suits neither a container nor two vCPUs.
     options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS") or min(core_count(), 16))
-    options.add_session_config_entry("session.force_spinning_stop", "0" if isinstance(graph, Path) else "1")
-    if data_folder:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
+    for key, value in (settings or {}).items():
+        options.add_session_config_entry(f"session.{key}", value)
     providers: list[str | tuple[str, dict[str, str]]] = [CPU]
     if device == "cuda":
         require_cuda()
