@@ -49,7 +49,7 @@ def verify(**given: Any) -> None:
 @options.device
 @options.trust
 @click.pass_obj
-def generate(owns_process: bool, artifact: str, device: str, trust: bool, **given: Any) -> None:
+def generate(owns_process: bool, /, artifact: str, device: str, trust: bool, **given: Any) -> None:
     """Stream a continuation. It is greedy unless you give a sampling option."""
     from isologit.formats.hub import locate
     from isologit.runtime.artifact import open_artifact
