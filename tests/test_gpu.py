@@ -1,5 +1,7 @@
 """What only a GPU can show. Seeded random weights, so no network is needed."""
 
+from pathlib import Path
+
 import onnx
 import pytest
 import tiny
@@ -36,6 +38,12 @@ def test_the_reference_modules(made, family):
 def test_onnx_exports(made, cuda_provider, family, options):
     report = isologit.verify(made(family, "onnx", **options), device="cuda")
     assert report.passed and report.provider == CUDA, str(report)
+
+
+def test_a_tied_head_in_two_bands(made, cuda_provider):
+    Path("sample.txt").write_text("abc" * 1000)
+    written = isologit.export_onnx(made("gpt2"), "onnx", target="cuda", precision="int4", calibration="sample.txt")
+    assert isologit.verify(written, device="cuda").passed
 
 
 def test_replayed_steps_follow_their_inputs_across_prompts_and_cache_sizes(made, cuda_provider):

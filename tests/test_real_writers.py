@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from safetensors.torch import load_file, save_file
 
 import isologit
@@ -21,6 +22,7 @@ def imported(source, out="native", **settings):
     return report
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torchtitan 0.4 does not import")
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -56,10 +56,14 @@ def _empty_cache(kind: TypeProto.Tensor, batch: int) -> Array:
 
 def _open_slice(graph: Graph, nodes: list[NodeProto], feed: Values, outputs: list[str]) -> ort.InferenceSession:
     read = {name for node in nodes for name in node.input} - feed.keys()
+    inputs = [  # without ranks, onnxruntime 1.30 takes separate q, k and v for packed ones
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(values.dtype), [None] * values.ndim)
+        for name, values in feed.items()
+    ]
     part = helper.make_graph(
         nodes,
         "slice",
-        [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), None) for n, v in feed.items()],
+        inputs,
         [helper.make_empty_tensor_value_info(name) for name in outputs],
         [tensor for tensor in graph.model.graph.initializer if tensor.name in read],
     )
