@@ -56,8 +56,10 @@ def _empty_cache(kind: TypeProto.Tensor, batch: int) -> Array:
 
 def _open_slice(graph: Graph, nodes: list[NodeProto], feed: Values, outputs: list[str]) -> ort.InferenceSession:
     read = {name for node in nodes for name in node.input} - feed.keys()
-    inputs = [  # without ranks, onnxruntime 1.30 takes separate q, k and v for packed ones
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(values.dtype), [None] * values.ndim)
+    # Other inputs change size from call to call. Without their ranks, onnxruntime 1.30 takes q for a packed qkv.
+    shapes = {name: values.shape if name in graph.fed else [None] * values.ndim for name, values in feed.items()}
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(values.dtype), shapes[name])
         for name, values in feed.items()
     ]
     part = helper.make_graph(
