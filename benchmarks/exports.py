@@ -6,7 +6,7 @@ from pathlib import Path
 import isologit
 from benchmarks import commands
 from benchmarks.commands import Command, built, genai_builder
-from benchmarks.models import model_folder
+from benchmarks.models import REAL, model_folder
 from benchmarks.timing import Stream, genai_stream, race
 from isologit.runtime.sampling import Sampling
 
@@ -26,15 +26,16 @@ def recipes(model: str, source: Path, work: Path) -> list[dict[Path, Command]]:
         work / f"{tool.__name__} fp32": tool(source, work / f"{tool.__name__} fp32")
         for tool in (commands.mobius, commands.optimum)
     }
-    int4 = ours("int4", "--precision", "int4") | ours("int4 --fast", "--precision", "int4", "--fast")
-    if model != "135M":  # the builder refuses GPT-2
-        return [others | ours("fp32"), ours("int8", "--precision", "int8") | int4]
+    int8, int4 = (ours(name, "--precision", name) for name in ("int8", "int4"))
+    fast = ours("int4 --fast", "--precision", "int4", "--fast")
+    if "gpt2" in model:  # the builder refuses it
+        return [others | ours("fp32") | int8 | int4 | fast]
+    if model not in REAL:  # calibrating random weights shows nothing
+        return [genai("fp32", "fp32") | ours("fp32"), genai("int4", "int4") | fast]
     return [
         genai("fp32", "fp32") | others | ours("fp32"),
-        genai("int8", "int8") | ours("int8", "--precision", "int8"),
-        genai("int4", "int4")
-        | int4
-        | ours("int4 --fast --logits last", "--precision", "int4", "--fast", "--logits", "last"),
+        genai("int8", "int8") | int8,
+        genai("int4", "int4") | int4 | ours("int4 --logits last", "--precision", "int4", "--logits", "last") | fast,
         genai("k_quant_mixed", "int4", "algo_config=k_quant_mixed") | ours("--max-kl 0.05", "--max-kl", "0.05"),
     ]
 
@@ -61,7 +62,7 @@ def main() -> None:
         source, work, points = model_folder(model, options.work), options.work / f"{model}-exports", {}
         for group in recipes(model, source, work):
             folders = [folder for folder, command in group.items() if built(command, folder)]
-            for folder in folders if options.text else ():
+            for folder in folders if options.text and model in REAL else ():
                 if "last" not in folder.name and "fp32" not in folder.name:
                     report = isologit.verify(folder, source, text=options.text)
                     check = next(check for check in report.checks if check.name == "your text")
@@ -72,7 +73,7 @@ def main() -> None:
                         flush=True,
                     )
             # The peers' GPT-2 exports do not run in genai, so there all run in our loop.
-            loop = genai_stream if model == "135M" else our_stream
+            loop = our_stream if "gpt2" in model else genai_stream
             entrants = [folder for folder in folders if loop is our_stream or (folder / "genai_config.json").exists()]
             print(f"{model}, in {'genai' if loop is genai_stream else 'isologit'}'s loop:")
             race({folder.name: loop(folder) for folder in entrants}, list(range(100, 356)), 64, options.rounds)
