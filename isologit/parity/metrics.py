@@ -74,11 +74,18 @@ def measure(expected: Tensor, actual: Tensor, successors: tuple[int, ...] = ()) 
     return total
 
 
-def noisy_arithmetic(precision: str, activations: str = "fp32") -> Arithmetic:
-    """Running the reference this way, beside fp32, shows what the precision's rounding alone does."""
+def noisy_arithmetic(precision: str, activations: str = "fp32", wide_head: int | None = None) -> Arithmetic:
+    """Running the reference this way, beside fp32, shows what the precision's rounding alone does.
+
+    `wide_head` is the number of rows in the head and the embedding, if they are to keep 8 bits.
+    """
+
+    def round_matrix(rows: Tensor, height: int) -> Tensor:
+        return simulate(rows, 8 if height == wide_head else BITS[precision])
+
     if precision in BITS:
         round_input = partial(simulate, bits=8) if activations == "fp32" else None  # as the CPU kernels do
-        return Arithmetic(torch_dtype(FLOATS[activations]), partial(simulate, bits=BITS[precision]), round_input)
+        return Arithmetic(torch_dtype(FLOATS[activations]), round_matrix, round_input)
     return Arithmetic(torch.float64 if precision == "fp32" else torch_dtype(FLOATS[precision]))
 
 

@@ -13,7 +13,7 @@ import torch
 from isologit.convert.native import manifest_model
 from isologit.export.cuda_rules import cuda_problems
 from isologit.export.names import named_rows, parts
-from isologit.export.quantise.rotation import rotated, unrotated
+from isologit.export.quantise.rotation import loud_channels, rotated, unrotated
 from isologit.export.target import BITS
 from isologit.formats.lazy import Tensors
 from isologit.formats.onnx_file import attributes, read_graph
@@ -86,6 +86,9 @@ class OnnxSubject(ForeignOnnxSubject):
 
     def adopt(self, reference: Reference) -> None:
         self.reference = reference
+        # Four plain bits ruin such a head. Our exports avoid that, so it must not raise their limit.
+        if loud_channels(reference.checkpoint) is not None:
+            self.wide_head = reference.checkpoint.config.vocab_size
 
     def play(self, scenarios: Sequence[Scenario]) -> Played:
         if not self.in_slices:

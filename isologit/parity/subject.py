@@ -38,6 +38,7 @@ class Subject(ABC):
     has_cache = takes_positions = False
     takes_left_padding = all_logits = True
     computed_weights = False  # True if they are not simply the source's, rounded
+    wide_head: int | None = None  # its rows, if it is held to what a head of 8 bits loses
     notes: Sequence[str] = ()
     size_bytes: int | None = None
 

@@ -66,8 +66,9 @@ class Trials:
         self.peaks = {site: max(peak, self.peaks.get(site, 0.0)) for site, peak in peaks.items()}
         return truth
 
-    def noise(self, truth: Truth, precision: str, activations: str) -> dict[Row, Metrics]:
-        noisy = reference_logits(self.reference, list(truth), noisy_arithmetic(precision, activations))
+    def noise(self, truth: Truth, precision: str, subject: Subject) -> dict[Row, Metrics]:
+        arithmetic = noisy_arithmetic(precision, subject.activations, subject.wide_head)
+        noisy = reference_logits(self.reference, list(truth), arithmetic)
         return {row: measure(logits, noisy[row]) for row, logits in truth.items()}
 
     def scenarios(self, subject: Subject, precision: str, prefix: str) -> Row | None:
@@ -76,7 +77,7 @@ class Trials:
         scenarios = probe.scenarios(subject.has_cache, subject.takes_left_padding, subject.takes_positions)
         if not subject.all_logits and precision != "fp32":  # a few tokens would give too rough a mean
             scenarios[0] = every_token(scenarios[0].name, probe.main, subject.all_logits)
-        noise = self.noise(self.truth, precision, subject.activations)
+        noise = self.noise(self.truth, precision, subject)
         near = noise[probe.main] + noise[probe.second]
         results = [
             score(scenario, played, self.truth)
@@ -122,7 +123,7 @@ class Trials:
         for start in range(0, len(rows), count):
             group = rows[start : start + count]
             truth = self.exact(group)
-            noise = sum(self.noise(truth, subject.precision, subject.activations).values(), noise)
+            noise = sum(self.noise(truth, subject.precision, subject).values(), noise)
             found += _score_rows(subject, truth)
         return gate(name, found, noise, subject.precision, self.max_kl), found
 

@@ -23,7 +23,8 @@ class Arithmetic:
     """Values are held in `dtype`. Products accumulate in at least fp32, as they do on a GPU."""
 
     dtype: torch.dtype = torch.float32
-    round_matrix: Callable[[Tensor], Tensor] | None = None  # these two simulate quantisation
+    # These two simulate quantisation. The first is given some rows, and how many their matrix has.
+    round_matrix: Callable[[Tensor, int], Tensor] | None = None
     round_input: Callable[[Tensor], Tensor] | None = None
 
 
@@ -71,14 +72,14 @@ class _Stream:
             return partial(self.multiply, module, [(0, weight.shape[1])], lambda *_: to_torch(weight.whole()).T)
         return None
 
-    def prepare(self, rows: Tensor) -> Tensor:
+    def prepare(self, rows: Tensor, height: int) -> Tensor:
         rows = rows.to(self.device).to(self.arithmetic.dtype).to(self.wide)
-        return self.arithmetic.round_matrix(rows) if self.arithmetic.round_matrix else rows
+        return self.arithmetic.round_matrix(rows, height) if self.arithmetic.round_matrix else rows
 
     def look_up(self, weight: LazyTensor, ids: Tensor) -> Tensor:
         distinct, where = ids.unique(return_inverse=True)
         rows = np.concatenate([weight.read(row, row + 1) for row in distinct.tolist()])
-        return self.prepare(to_torch(rows)).to(self.arithmetic.dtype)[where]
+        return self.prepare(to_torch(rows), weight.shape[0]).to(self.arithmetic.dtype)[where]
 
     def multiply(
         self, module: Any, spans: list[tuple[int, int]], rows: Callable[[int, int], Tensor], x: Tensor
@@ -89,7 +90,7 @@ class _Stream:
         # Filled in place: pieces kept between the chunks would pin each chunk's freed memory in the heap.
         out = x.new_empty(*x.shape[:-1], spans[-1][1])
         for start, stop in spans:
-            out[..., start:stop] = self.product(x, self.prepare(rows(start, stop)))
+            out[..., start:stop] = self.product(x, self.prepare(rows(start, stop), spans[-1][1]))
         if module.bias is not None:
             out += module.bias
         return out.to(self.arithmetic.dtype)

@@ -17,7 +17,7 @@ from isologit.export.quantise import budget
 from isologit.export.quantise.blocks import QuantisedMatrix
 from isologit.export.quantise.calibrate import calibrate
 from isologit.export.quantise.own_text import rows_of, sample_text
-from isologit.export.quantise.rotation import EMBEDDING_MIX, HEAD_MIX, export_module, rotated
+from isologit.export.quantise.rotation import EMBEDDING_MIX, HEAD_MIX, export_module, loud_channels, rotated
 from isologit.export.quantise.sensitivity import sensitivities
 from isologit.export.quantise.spool import Spool
 from isologit.export.target import BITS, Target
@@ -90,7 +90,8 @@ class Quantiser:
 
     def write_default(self) -> None:
         bits = dict.fromkeys(self.matrices, self.floor)
-        if self.recipe.calibrated:  # nothing comes after the head to repair its error
+        # Nothing comes after the head to repair its error, and a loud channel multiplies it.
+        if self.recipe.calibrated or loud_channels(self.source) is not None:
             bits[self.head[0]] = 8
         self.write(self.quantise(bits, self.recipe.calibrated))
 

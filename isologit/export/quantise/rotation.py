@@ -83,7 +83,7 @@ def _roles(checkpoint: Checkpoint) -> _Roles:
     return _GPT2 if isinstance(checkpoint.config, GPT2Config) else _LLAMA
 
 
-def _excess(checkpoint: Checkpoint) -> Tensor | None:
+def loud_channels(checkpoint: Checkpoint) -> Tensor | None:
     """How much louder than the median each channel of the last norm is, if any is loud."""
     roles = _roles(checkpoint)
     gains = to_torch(checkpoint.tensors[f"{roles.final_norm}.{roles.scale}"].whole()).float().abs()
@@ -93,7 +93,7 @@ def _excess(checkpoint: Checkpoint) -> Tensor | None:
 def unrotated(checkpoint: Checkpoint) -> Checkpoint:
     """The original weights, in the shape of a rotated checkpoint."""
     config, dim = checkpoint.config, checkpoint.config.dim
-    names = [HEAD_MIX, EMBEDDING_MIX] if config.tie_embeddings and _excess(checkpoint) is not None else [HEAD_MIX]
+    names = [HEAD_MIX, EMBEDDING_MIX] if config.tie_embeddings and loud_channels(checkpoint) is not None else [HEAD_MIX]
     mix = {
         f"{name}.weight": LazyTensor((dim, dim), FP32, lambda a, b: np.eye(b - a, dim, a, dtype=FP32)) for name in names
     }
@@ -134,7 +134,7 @@ def rotated(checkpoint: Checkpoint) -> Checkpoint:
 
     fold(roles.final_norm, HEAD_MIX)
     writers = [HEAD_MIX]
-    if (excess := _excess(checkpoint)) is not None:
+    if (excess := loud_channels(checkpoint)) is not None:
         by_rows(checkpoint.head, lambda rows: rows * excess)
         turn_outputs(HEAD_MIX, lambda rows: (rows.t() / excess).t(), config.dim)
         if config.tie_embeddings:
