@@ -67,6 +67,6 @@ def test_int8_is_small_and_faithful(repo):
 
 
 def test_gpt2s_loud_head_neither_ruins_a_fast_export_nor_excuses_a_ruined_one():
-    report = isologit.export_onnx("openai-community/gpt2", "onnx", precision="int4", fast=True).report
+    report = isologit.export_onnx(GPT2, "onnx", precision="int4", fast=True).report
     limit = next(check.kl_limit for check in report.checks if "held-out" in check.name)
     assert report.loss.kl < 0.2 and limit < 1  # with a head of 4 bits, KL is about 3
