@@ -123,10 +123,10 @@ def _describe(
     head = next((math.prod(row.shape) for row in table.values()), 0)  # it has the embedding's shape
     result.bytes_needed = {
         "stored": total_bytes(tidied),
-        "fp32": 4 * dtypes.total(),
-        "fp16 or bf16": 2 * dtypes.total(),
+        "fp32": 4 * result.parameters,
+        "fp16 or bf16": 2 * result.parameters,
     }
-    result.bytes_needed |= {name: quantised_bytes(dtypes.total(), head, bits) for name, bits in BITS.items()}
+    result.bytes_needed |= {name: quantised_bytes(result.parameters, head, bits) for name, bits in BITS.items()}
     try:
         to_native(list(table.values()), tidied, result.source)
     except InputError as error:

@@ -80,7 +80,8 @@ def _other_export(location: Location) -> Artifact:
     if hf.get("head_dim"):
         head = size(Width, "head_dim")
     else:
-        head = size(Width, "hidden_size", "n_embd") // size(Width, "num_attention_heads", "n_head")
+        width, heads = size(Width, "hidden_size", "n_embd"), size(Width, "num_attention_heads", "n_head")
+        head = coerce(width // heads, Width, "head_dim")
     sizes = size(Vocabulary, "vocab_size"), size(Positions, "max_position_embeddings", "n_positions"), head
     return Artifact(location, "onnx", None, str(hf.get("model_type")), *sizes, token_ids(hf))
 

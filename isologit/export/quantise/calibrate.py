@@ -18,7 +18,7 @@ from isologit.export.quantise.rotation import export_module
 from isologit.export.quantise.rounding import Feedback
 from isologit.export.quantise.spool import Spool
 from isologit.formats.dtypes import to_torch
-from isologit.formats.lazy import concatenate, from_array
+from isologit.formats.lazy import from_array
 from isologit.models.layers import product
 from isologit.runtime.streaming import streamed
 from isologit.terminal import progress
@@ -68,8 +68,7 @@ class _Pass:
 
     def multiply(self, name: str, path: str, module: nn.Linear, x: Tensor) -> Tensor:
         if f"{path}.weight" not in self.pending:
-            tensors = [self.checkpoint.tensors[part] for part in parts(name)]
-            weight = to_torch(concatenate(tensors).whole()).to(x)
+            weight = to_torch(named_rows(name, self.checkpoint.tensors).whole()).to(x)
             out = x.new_empty(*x.shape[:2], len(weight))
             (exact, inherited), (wanted, given) = _halves(x), _halves(out)
             for piece, result in zip(exact, wanted, strict=True):
@@ -79,7 +78,8 @@ class _Pass:
                 weight = self._quantise(name, weight, *fit)
             for piece, result in zip(inherited, given, strict=True):
                 result.copy_(product(piece, weight))
-            self.pending = dict(zip(parts(name), out.split([t.shape[0] for t in tensors], -1), strict=True))
+            heights = [self.checkpoint.tensors[part].shape[0] for part in parts(name)]
+            self.pending = dict(zip(parts(name), out.split(heights, -1), strict=True))
         out = self.pending.pop(f"{path}.weight")
         return out if module.bias is None else out + module.bias
 
@@ -111,12 +111,13 @@ class _Pass:
 
     def head(self, x: Tensor) -> Tensor:
         """The head may also be the embedding, so it stays near its own weights and repairs nothing."""
-        inherited = torch.cat(_halves(x)[1])
-        feedback = Feedback(_outer(inherited, inherited))
-        for name in (name for name in self.bits if parts(name) == [self.checkpoint.head]):
-            matrix = named_rows(name, self.checkpoint.tensors)
-            self.done[name] = self.spool.quantise(name, matrix, self.bits[name], feedback)
-            self.advance(matrix.size)
+        if bands := [name for name in self.bits if parts(name) == [self.checkpoint.head]]:
+            inherited = torch.cat(_halves(x)[1])
+            feedback = Feedback(_outer(inherited, inherited))
+            for name in bands:
+                matrix = named_rows(name, self.checkpoint.tensors)
+                self.done[name] = self.spool.quantise(name, matrix, self.bits[name], feedback)
+                self.advance(matrix.size)
         return x[..., :1]
 
 
